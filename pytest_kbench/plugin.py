@@ -15,7 +15,7 @@ from pytest_kbench import hookspecs
 
 if TYPE_CHECKING:
     from pytest_kbench.engine.agent import Agent, Judge
-    from pytest_kbench.engine.session import Engine
+    from pytest_kbench.engine.state import Engine
     from pytest_kbench.records.benchmark import Instance
 
 # name: (value, help). A value that ends in "…" makes the option repeatable; none makes it a switch.

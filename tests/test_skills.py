@@ -12,8 +12,8 @@ import yaml
 
 import pytest_kbench
 from pytest_kbench.checks.registry import BUILT_IN
+from pytest_kbench.checks.rubric import read_labels, read_rubric
 from pytest_kbench.cli.main import kbench
-from pytest_kbench.formats.scenario_rubric import read_labels, read_rubric
 from pytest_kbench.plugin import OPTIONS
 from pytest_kbench.providers.scripted import ScriptedModel
 from tests.support.agent_clis import CLI_BIN, use_real_clis

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kbench.checks.bounded import bounded
+from pytest_kbench.checks.shape import Misshapen, Place
 from pytest_kbench.checks.text import excerpt
 from pytest_kbench.checks.work import Finding, Params, Work
-from pytest_kbench.formats.scenario_shape import Misshapen, Place
 from pytest_kbench.records.errors import choices
 
 _OF_SCHEMAS = (

@@ -1,7 +1,7 @@
 """Checks of what a trial spent. A limit that is met exactly is kept."""
 
+from pytest_kbench.checks.shape import Misshapen
 from pytest_kbench.checks.work import Finding, Params, Work
-from pytest_kbench.formats.scenario_shape import Misshapen
 
 
 def max_cost(work: Work, params: Params) -> Finding:

@@ -7,9 +7,7 @@ from typing import Any
 
 from pytest_kbench.checks import limits, text, tools, workspace
 from pytest_kbench.checks.json_schema import json_schema, validate_schema
-from pytest_kbench.checks.trajectory import trajectory
-from pytest_kbench.checks.work import Finding, Params, Unknown, Work
-from pytest_kbench.formats.scenario_shape import (
+from pytest_kbench.checks.shape import (
     AMOUNT,
     COUNT,
     FLAG,
@@ -23,6 +21,8 @@ from pytest_kbench.formats.scenario_shape import (
     one_of,
     without_nulls,
 )
+from pytest_kbench.checks.trajectory import trajectory
+from pytest_kbench.checks.work import Finding, Params, Unknown, Work
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import CheckResult
 

@@ -4,8 +4,8 @@ import re
 import unicodedata
 
 from pytest_kbench.checks.bounded import bounded
+from pytest_kbench.checks.shape import Misshapen
 from pytest_kbench.checks.work import Finding, Params
-from pytest_kbench.formats.scenario_shape import Misshapen
 
 
 def contains(text: str, params: Params) -> Finding:

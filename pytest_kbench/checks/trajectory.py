@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_kbench.checks.shape import Cell
 from pytest_kbench.checks.tools import described
 from pytest_kbench.checks.work import Params, Unknown, Work
-from pytest_kbench.formats.scenario_rows import Cell
 from pytest_kbench.records.result import CheckResult
 
 Step = dict[str, Any]

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from pytest_kbench.checks.shape import check_workspace_path
 from pytest_kbench.checks.work import Finding, Params, Unknown, Work
-from pytest_kbench.formats.scenario import check_workspace_path
 from pytest_kbench.records.sandbox import Command
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import tail

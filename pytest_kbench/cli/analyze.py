@@ -25,9 +25,9 @@ _MOST_ROWS = 40
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
 def analyze(runs: tuple[str, ...], trace_dir: Path | None, format: str, output: Path | None) -> None:
     """Find the slow, costly, looping and failing trials of stored runs, by default the latest."""
+    from pytest_kbench.project.analysis import analyze_trials
+    from pytest_kbench.project.stored_trials import stored_trials
     from pytest_kbench.reports.terminal import terminal_text
-    from pytest_kbench.workbench.analysis import analyze_trials
-    from pytest_kbench.workbench.stored_trials import stored_trials
 
     analysis = analyze_trials(stored_trials(runs, trace_dir))
     text = json.dumps(analysis, indent=2) + "\n" if format == "json" else terminal_text(_blocks(analysis))

@@ -45,8 +45,8 @@ def audit(
     Runs the oracle several times, and nop once. --kbench-exclude=FILE leaves out what was found.
     Exits with 0 if all are sound, 1 if some are not, and 10 if errors leave that open.
     """
+    from pytest_kbench.cli.auditing import run_audit
     from pytest_kbench.runs.audit import FAULTS
-    from pytest_kbench.workbench.audit import run_audit
 
     found, folder = run_audit(options, pytest_args, attempts=attempts, output=output, folder=run_dir)
     click.echo(printable("\n".join(_lines(found, output))))

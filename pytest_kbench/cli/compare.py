@@ -3,7 +3,7 @@
 import click
 
 from pytest_kbench.cli.output import text_format, write_output
-from pytest_kbench.workbench.reporting import TextFormat, compare_runs, render_comparison
+from pytest_kbench.reports.functions import TextFormat, compare_runs, render_comparison
 
 
 @click.command()

@@ -38,10 +38,10 @@ def evaluate(
 
     The exit code is pytest's: 0 if every trial passes, else 1. With a gate it is the gate's.
     """
+    from pytest_kbench.project.evaluation import scenario_folder, trial_options, write_page
+    from pytest_kbench.project.launch import launch
+    from pytest_kbench.reports.functions import render_report
     from pytest_kbench.runs.listing import find_runs
-    from pytest_kbench.workbench.evaluation import scenario_folder, trial_options, write_page
-    from pytest_kbench.workbench.launch import launch
-    from pytest_kbench.workbench.reporting import render_report
 
     if dry_run and format != "terminal":
         raise click.UsageError(f"--dry-run gives no results to write as {format}. Leave --format out.")

@@ -48,8 +48,8 @@ def generate(
     Each is validated before it is written. The model writes inputs and checks, never a command. The exit
     code is 1 if no scenario was usable.
     """
-    from pytest_kbench.workbench.evaluation import default_folder
-    from pytest_kbench.workbench.generation import chosen_trials, propose
+    from pytest_kbench.project.evaluation import default_folder
+    from pytest_kbench.project.generation import chosen_trials, propose
 
     agents = list(map(_words, commands))
     target = scenario_dir or default_folder()

@@ -56,8 +56,8 @@ def judge(
         raise click.UsageError(
             f"judge takes one run, not {' '.join(ctx.args)}. Put options after `validate`."
         )
+    from pytest_kbench.project.judge import judge_run
     from pytest_kbench.reports.closing import closing_lines
-    from pytest_kbench.workbench.judge import judge_run
 
     judged = judge_run(
         next(iter(ctx.args), None),
@@ -107,7 +107,7 @@ def validate(name: str, labels: Path | None, threshold: float, model: str | None
 
     NAME is a judge's name or its file. The exit code is 0 if both rates reach the threshold, else 1.
     """
-    from pytest_kbench.workbench.judge_validation import validate_judge
+    from pytest_kbench.cli.judge_validation import validate_judge
 
     report = validate_judge(name, labels=labels, model=model, threshold=threshold)
     click.echo(json.dumps(report, indent=2) if format == "json" else "\n".join(map(one_line, _lines(report))))

@@ -13,10 +13,10 @@ from pytest_kbench.records.errors import KbenchError, choices
 from pytest_kbench.system.text import printable
 
 COMMANDS = {
-    "run": "run:run",
-    "benchmark": "benchmark:benchmark",
-    "harness": "harness:harness",
-    "adapter": "adapter:adapter",
+    "run": "original.run:run",
+    "benchmark": "original.benchmark:benchmark",
+    "harness": "original.harness:harness",
+    "adapter": "adapter.command:adapter",
     "init": "project:init",
     "doctor": "project:doctor",
     "eval": "evaluate:evaluate",
@@ -30,8 +30,8 @@ COMMANDS = {
     "gate": "gate:gate",
     "audit": "audit:audit",
     "regrade": "regrade:regrade",
-    "workflow": "workflow:workflow",
-    "merge": "shards:merge",
+    "workflow": "original.workflow:workflow",
+    "merge": "merge:merge",
     "mcp": "mcp:mcp",
 }
 

@@ -10,7 +10,7 @@ from pytest_kbench.cli.printing import print_json
 from pytest_kbench.system.text import printable
 
 if TYPE_CHECKING:
-    from pytest_kbench.workbench.doctor import Finding
+    from pytest_kbench.project.doctor import Finding
 
 
 @click.command()
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 )
 def init(blank: bool, force: bool) -> None:
     """Make evals/ in this folder, with an example that `kbench eval` passes with no key."""
-    from pytest_kbench.workbench.doctor import examine
-    from pytest_kbench.workbench.starter import start_project
+    from pytest_kbench.project.doctor import examine
+    from pytest_kbench.project.init import start_project
 
     started = start_project(blank=blank, force=force)
     for name in (*(f"{folder}/" for folder in started.directories_created), *started.files_written):
@@ -49,7 +49,7 @@ def doctor(models: tuple[str, ...], offline: bool, format: str) -> int:
     A small agent calls a scripted model through the gateway, and then each provider that has a key, for a
     few tokens. The exit code is 1 if something is broken. What is merely not set up gives 0.
     """
-    from pytest_kbench.workbench.doctor import examine, verdict
+    from pytest_kbench.project.doctor import examine, verdict
 
     if models and offline:
         raise click.UsageError("--model makes a call, which --offline forbids. Give one of the two.")

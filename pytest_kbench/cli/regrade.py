@@ -19,10 +19,10 @@ def regrade(run: str, run_dir: Path | None, pytest_args: tuple[str, ...]) -> int
     RUN stays as it is: the verdicts go to a new run that names it in derivedFrom. What follows -- goes to
     pytest, such as -n 4 or --kbench-dataset=PATH. Exits with 1 if a trial is missing or ends in an error.
     """
+    from pytest_kbench.project import regrade as regrading
     from pytest_kbench.runs.listing import find_runs
-    from pytest_kbench.workbench import regrade as workbench
 
-    new, changed = workbench.regrade(find_runs(run), run_dir, pytest_args)
+    new, changed = regrading.regrade(find_runs(run), run_dir, pytest_args)
     for line in changed:
         click.echo(printable(line))
     finished = {result.key: result.ok for result in new.results() if result.status not in ERRORS}

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from pytest_kbench.cli.output import write_output
-from pytest_kbench.workbench.reporting import Format, render_report
+from pytest_kbench.reports.functions import Format, render_report
 
 _BY_SUFFIX: dict[str, Format] = {".md": "markdown", ".json": "json", ".html": "html", ".htm": "html"}
 

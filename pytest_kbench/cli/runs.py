@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from pytest_kbench.cli.output import text_format, write_output
+from pytest_kbench.reports.functions import TextFormat, render_runs, stored_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS
-from pytest_kbench.workbench.reporting import TextFormat, render_runs, stored_runs
 
 
 @click.command()

@@ -8,11 +8,11 @@ import pytest
 from pytest_kbench.engine import builtins
 from pytest_kbench.engine.catalog import merged
 from pytest_kbench.engine.collection import Collection
+from pytest_kbench.engine.config import given_options, parse_settings, refuse_rootdir_trap
 from pytest_kbench.engine.execution import Execution
 from pytest_kbench.engine.interrupts import INTERRUPTS, Interrupts
-from pytest_kbench.engine.options import given_options, parse_settings, refuse_rootdir_trap
 from pytest_kbench.engine.plan import Plan
-from pytest_kbench.engine.session import Engine, usage_errors
+from pytest_kbench.engine.state import Engine, usage_errors
 from pytest_kbench.engine.workers import Controller, Worker
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.runs.store import RunDirectory

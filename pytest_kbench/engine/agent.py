@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, final
 import pytest
 
 from pytest_kbench.checks.work import Unknown, Work
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.engine.trial import RunningTrial
 from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Harness, Task

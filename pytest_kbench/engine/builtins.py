@@ -6,7 +6,7 @@ OTHER_OPTION_OWNERS = ("adapter", "container", "gateway", "judge", "kode", "pric
 """Prefixes of `--kbench-option` keys that are not the name of a benchmark, harness or sandbox."""
 
 FOLDER_HARNESSES = {
-    "adapter.manifest.json": "pytest_kbench.harnesses.adapter:Adapter",
+    "adapter.manifest.json": "pytest_kbench.harnesses.adapter.harness:Adapter",
     "runner.sh": "pytest_kbench.harnesses.runner:Runner",
 }
 """By the file that marks the folder, first match first. These take the settings and the folder."""
@@ -14,11 +14,11 @@ FOLDER_HARNESSES = {
 
 def pytest_kbench_benchmarks() -> Mapping[str, str]:
     return {
-        "swe": "pytest_kbench.benchmarks.swe:Swe",
-        "tb2": "pytest_kbench.benchmarks.tb2:Tb2",
+        "swe": "pytest_kbench.benchmarks.swe.benchmark:Swe",
+        "tb2": "pytest_kbench.benchmarks.tb2.benchmark:Tb2",
         "tau": "pytest_kbench.benchmarks.tau:Tau",
         "sae": "pytest_kbench.benchmarks.sae:Sae",
-        "scenarios": "pytest_kbench.benchmarks.scenarios:Scenarios",
+        "scenarios": "pytest_kbench.benchmarks.scenarios.benchmark:Scenarios",
     }
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from pytest_kbench.engine.plan import PYTHON
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.runs.store import RunDirectory
 

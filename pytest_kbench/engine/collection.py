@@ -9,11 +9,11 @@ from typing import Any
 import pytest
 
 from pytest_kbench.engine.plan import PYTHON, Plan, PlannedRun, RunKey
-from pytest_kbench.engine.selection import select, shard_of
-from pytest_kbench.engine.session import SLOT, Engine, Slot, usage_errors
+from pytest_kbench.engine.state import SLOT, Engine, Slot, usage_errors
 from pytest_kbench.records.benchmark import Dataset, Instance
 from pytest_kbench.records.errors import KbenchError, choices
 from pytest_kbench.records.run import FIXTURE_HARNESS, by_instance
+from pytest_kbench.runs.selection import select, shard_of
 from pytest_kbench.system.files import case_twins, folder_name
 
 _PYTEST_MARKERS = frozenset(

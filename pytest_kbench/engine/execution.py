@@ -15,7 +15,7 @@ from pytest_kbench.engine.conclusion import conclude
 from pytest_kbench.engine.interrupts import INTERRUPTS
 from pytest_kbench.engine.plan import PYTHON
 from pytest_kbench.engine.resume import after_errors
-from pytest_kbench.engine.session import SLOT, Engine
+from pytest_kbench.engine.state import SLOT, Engine
 from pytest_kbench.engine.trial import RunningTrial
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.records.benchmark import Instance

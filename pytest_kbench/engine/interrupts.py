@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_kbench.engine.session import SLOT
+from pytest_kbench.engine.state import SLOT
 
 _ECHO_S = 1
 """Signals this close are one: CI systems send theirs to the process and to its group."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import pytest
 
 from pytest_kbench.engine.collection import BenchmarkModule
-from pytest_kbench.engine.session import Engine, usage_errors
+from pytest_kbench.engine.state import Engine, usage_errors
 
 
 def parametrize(metafunc: pytest.Metafunc, engine: Engine) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest_kbench
-from pytest_kbench.engine.options import repeatable_options
+from pytest_kbench.engine.config import repeatable_options
 from pytest_kbench.engine.placement import Misfit
 from pytest_kbench.engine.plan import PYTHON, PlannedRun
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.records.benchmark import Dataset, Instance, Requirement
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Harness, HarnessInfo, Mode

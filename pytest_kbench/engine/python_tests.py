@@ -17,7 +17,7 @@ from pytest_kbench.engine.execution import (
     keep_result,
 )
 from pytest_kbench.engine.plan import PlannedRun
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.engine.trial import RunningTrial
 from pytest_kbench.records.benchmark import Instance
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError

@@ -16,7 +16,7 @@ from pytest_kbench.engine.durations import Durations
 from pytest_kbench.engine.plan import PlannedRun
 from pytest_kbench.engine.preflight import Preflight
 from pytest_kbench.engine.refusals import refuse_bad_plan, refuse_bad_selection
-from pytest_kbench.engine.session import Engine, usage_errors
+from pytest_kbench.engine.state import Engine, usage_errors
 from pytest_kbench.engine.terminal import Terminal
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError

@@ -1,6 +1,6 @@
 """Sessions that the controller refuses before any trial, as a `UsageError`."""
 
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.records.errors import UsageError
 
 MOST_TRIALS = 500_000

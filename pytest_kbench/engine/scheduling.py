@@ -14,7 +14,7 @@ from xdist.scheduler import LoadScheduling
 
 from pytest_kbench.engine.durations import Durations
 from pytest_kbench.engine.plan import PYTHON
-from pytest_kbench.engine.session import Engine
+from pytest_kbench.engine.state import Engine
 
 _BATCH_S = 0.1
 """Trials much shorter than this go in batches, or a worker would mostly wait for the next one."""

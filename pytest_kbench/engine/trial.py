@@ -11,7 +11,7 @@ from typing import cast
 
 from pytest_kbench.engine.models import ModelLink
 from pytest_kbench.engine.placement import Misfit
-from pytest_kbench.engine.session import Engine, Slot
+from pytest_kbench.engine.state import Engine, Slot
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Harness, Mode, ModelAccess, SessionHarness, Task, TaskHarness, Turn

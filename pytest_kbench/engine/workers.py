@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from pytest_kbench.engine.session import SLOT
+from pytest_kbench.engine.state import SLOT
 from pytest_kbench.runs.store import worker_lock
 
 _CLEANUP_S = 8

@@ -21,8 +21,8 @@ from pytest_kbench.system.secrets import Redactor
 
 if TYPE_CHECKING:
     from pytest_kbench.gateway.line import Line
-    from pytest_kbench.gateway.recording import Recorder, Tape
-    from pytest_kbench.gateway.replay import Replayer
+    from pytest_kbench.gateway.replay.player import Replayer
+    from pytest_kbench.gateway.replay.recorder import Recorder, Tape
     from pytest_kbench.gateway.server import Gateway
 
 GRACE_S = 3.0
@@ -189,15 +189,15 @@ class ModelLink:
             )
             self._line = Line(terms)
             if self._replayer and self._harness.on_host:
-                from pytest_kbench.gateway.bypass import forbidden
+                from pytest_kbench.gateway.replay.bypass import forbidden
 
                 self._guards.enter_context(forbidden(self._routes.real_addresses(), self._line.end))
         return self._line
 
     def _load_tape(self, path: Path) -> None:
-        from pytest_kbench.gateway.masking import own_patterns
-        from pytest_kbench.gateway.recording import Recorder, Tape
-        from pytest_kbench.gateway.replay import Replayer
+        from pytest_kbench.gateway.replay.masking import own_patterns
+        from pytest_kbench.gateway.replay.player import Replayer
+        from pytest_kbench.gateway.replay.recorder import Recorder, Tape
 
         self._redactor.add_environment(self._routes.variables)
         self._tape = Tape(path, own_patterns(self._settings.options), self._redactor)

@@ -47,7 +47,7 @@ def check_requirements(
             if not prices.knows(provider, name):
                 raise UsageError(unknown_price(name))
     if settings.record or settings.replay:
-        from pytest_kbench.gateway.masking import own_patterns
+        from pytest_kbench.gateway.replay.masking import own_patterns
 
         own_patterns(settings.options)
     if settings.record:

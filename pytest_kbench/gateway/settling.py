@@ -65,7 +65,7 @@ def _with_wire_trace(outcome: Outcome, traffic: Traffic) -> Outcome:
     trace = tuple(heapq.merge(own, traffic.events, key=lambda event: event.ts))
     outcome = dataclasses.replace(outcome, trace=trace, usage=traffic.usage)
     if spans:
-        from pytest_kbench.gateway.otlp_merge import with_spans
+        from pytest_kbench.gateway.otlp.merge import with_spans
 
         return with_spans(outcome, spans)
     return outcome

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.gateway.otlp import Collector, Inbox
+from pytest_kbench.gateway.otlp.receiver import Collector, Inbox
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.providers.catalog import PROVIDERS
 from pytest_kbench.records.errors import TrialError
@@ -90,7 +90,7 @@ class RunCommand(Harness):
         )
         if not inbox.spans:
             return outcome
-        from pytest_kbench.gateway.otlp_merge import traced_by
+        from pytest_kbench.gateway.otlp.merge import traced_by
         from pytest_kbench.providers.prices import Prices
 
         return traced_by(outcome, inbox.spans, Prices(self._settings.options))

@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pytest_kbench.formats.swe_patches import without_packed_secrets
 from pytest_kbench.records.harness import Context
+from pytest_kbench.system.patches import without_packed_secrets
 
 _GIT_TIMEOUT_S = 120
 

@@ -107,7 +107,7 @@ def _with_output(outcome: Outcome, context: Context) -> Outcome:
     file = output / "trajectory.json"
     if file.is_symlink() or not file.is_file():
         return outcome
-    from pytest_kbench.formats.runner_trajectory import read_trajectory
+    from pytest_kbench.harnesses.runner_trajectory import read_trajectory
 
     try:
         trajectory = read_trajectory(file)

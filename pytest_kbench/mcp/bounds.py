@@ -5,13 +5,13 @@ import os
 import re
 from pathlib import Path
 
-from pytest_kbench.formats.scenario import read_scenario
-from pytest_kbench.formats.scenario_rubric import yaml_files
+from pytest_kbench.benchmarks.scenarios.scenario import read_scenario
+from pytest_kbench.checks.rubric import yaml_files
 from pytest_kbench.mcp.refusals import Refusal, refusing_as
+from pytest_kbench.project.evaluation import default_folder, scenario_files, scenario_folder
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
-from pytest_kbench.workbench.evaluation import default_folder, scenario_files, scenario_folder
 
 # The second part names one of the runs of a session.
 _RUN_ID = re.compile(r"(?!\.)[\w.-]{1,200}(/(?!\.)[^/\0]{1,200})?")

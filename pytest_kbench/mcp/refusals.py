@@ -6,8 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
+from pytest_kbench.project.evaluation import NoScenarios, UnknownScenario
 from pytest_kbench.records.errors import KbenchError, UsageError
-from pytest_kbench.workbench.evaluation import NoScenarios, UnknownScenario
 
 Code = Literal[
     "scenarios_missing",

@@ -9,16 +9,16 @@ from typing import Any
 from mcp import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
-from pytest_kbench.formats.scenario import Scenario, read_scenario
-from pytest_kbench.formats.scenario_rubric import named_file, read_rubric
+from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
+from pytest_kbench.checks.rubric import named_file, read_rubric
 from pytest_kbench.mcp.bounds import inside, is_inside, judge_files, runs_of
 from pytest_kbench.mcp.refusals import Refusal, envelope, refusing_as
 from pytest_kbench.mcp.summaries import run_uri, summary_of
+from pytest_kbench.project.evaluation import default_folder, scenario_files
 from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.reports.functions import stored_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS
 from pytest_kbench.system.secrets import is_secret_name
-from pytest_kbench.workbench.evaluation import default_folder, scenario_files
-from pytest_kbench.workbench.reporting import stored_runs
 
 MOST_RUNS = 50
 _LONGEST_TEXT = 2000

@@ -16,15 +16,15 @@ from pytest_kbench.mcp.bounds import inside, is_inside, runs_of, scenarios_at, w
 from pytest_kbench.mcp.children import KBENCH, Children, Progress
 from pytest_kbench.mcp.refusals import Answer, Refusal, refusing_as
 from pytest_kbench.mcp.summaries import MOST_LISTED, summary_of
+from pytest_kbench.project.analysis import analyze_trials
+from pytest_kbench.project.evaluation import PAGES, trial_options, write_page
+from pytest_kbench.project.init import start_project
+from pytest_kbench.project.launch import child_command
+from pytest_kbench.project.stored_trials import default_trace_dir, stored_trials
 from pytest_kbench.records.base import timestamp
+from pytest_kbench.reports.functions import Format, TextFormat, render_report
 from pytest_kbench.runs.store import DEFAULT_RUNS
 from pytest_kbench.system.text import printable, tail
-from pytest_kbench.workbench.analysis import analyze_trials
-from pytest_kbench.workbench.evaluation import PAGES, trial_options, write_page
-from pytest_kbench.workbench.launch import child_command
-from pytest_kbench.workbench.reporting import Format, TextFormat, render_report
-from pytest_kbench.workbench.starter import start_project
-from pytest_kbench.workbench.stored_trials import default_trace_dir, stored_trials
 
 LONGEST_REPORT = 60_000
 _MOST_FLAGS = 50

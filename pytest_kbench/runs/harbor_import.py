@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_kbench.formats.harbor_job import HarborJob, HarborTrial, read_atif
+from pytest_kbench.harbor.job import HarborJob, HarborTrial, read_atif
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import FORMAT_VERSION, DatasetInfo, RunInfo, by_instance
 from pytest_kbench.runs.merge import Merged

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from pytest_kbench.system.transfer import MOST_ENTRIES, Allowance, copied_mode
+from pytest_kbench.sandboxes.transfer import MOST_ENTRIES, Allowance, copied_mode
 
 _MOST_SKIPPED_BYTES = 2**30
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from pytest_kbench.records.sandbox import Network, SandboxSpec
-from pytest_kbench.system.tunnel import Door, forward
+from pytest_kbench.sandboxes.tunnel import Door, forward
 
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _LOOPBACK = "localhost,127.0.0.1,::1"
@@ -67,7 +67,7 @@ class OwnNetwork:
 
     def _proxy(self, network: Network) -> Door:
         def serve(client: socket.socket) -> None:
-            from pytest_kbench.system.proxy import serve_proxy
+            from pytest_kbench.sandboxes.proxy import serve_proxy
 
             serve_proxy(client, network)
 

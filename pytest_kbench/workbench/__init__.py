@@ -1,1 +1,1 @@
-"""What the commands do, as library functions for the command line and the MCP server."""
+"""An import path that the first release published."""

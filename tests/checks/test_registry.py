@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pytest_kbench.checks.registry import CHECK_REGISTRY, run_check
+from pytest_kbench.checks.shape import Cell
 from pytest_kbench.checks.work import Work
-from pytest_kbench.formats.scenario_rows import Cell
 from pytest_kbench.records.outcome import TraceEvent, Usage
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from pytest_kbench.benchmarks.sae.server import ExamOffice, serving
-from pytest_kbench.workbench.benchmark_variables import read_variables
-from pytest_kbench.workbench.launch import child_command
+from pytest_kbench.cli.original.variables import read_variables
+from pytest_kbench.project.launch import child_command
 from tests.support.adapters import write_adapter
 from tests.support.outside import REPOSITORY
 from tests.support.toy import toy_project

@@ -121,7 +121,7 @@ def test_validate_reports_both_rates(project):
 
 
 def test_grading_again_replays_the_runs_recording_and_makes_its_own(project):
-    ask = ["python", "-m", "pytest_kbench.workbench.traced_call", "openai/agent"]
+    ask = ["python", "-m", "pytest_kbench.project.traced_call", "openai/agent"]
     scenario(project, "a", ask, criteria="Be good.")
     with ScriptedModel(lambda request: "Hi." if request.model == "agent" else verdict("pass")) as model:
         assert project.pytest(*RUN, "--kbench-record=tape", env=model.env("openai")).code == 0

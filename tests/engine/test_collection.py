@@ -46,7 +46,7 @@ def test_the_engine_is_not_rewritten_and_leaves_the_users_assertions_and_collect
         def test_loaded():
             assert gc.isenabled()
             assert "@pytest_ar" in globals()
-            assert "@pytest_ar" not in vars(sys.modules["pytest_kbench.engine.session"])
+            assert "@pytest_ar" not in vars(sys.modules["pytest_kbench.engine.state"])
         """,
     )
     done = project.pytest("test_plain.py", "--kbench-benchmark=scenarios")

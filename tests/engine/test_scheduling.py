@@ -1,6 +1,6 @@
 import random
 
-from pytest_kbench.engine.selection import shard_of
+from pytest_kbench.runs.selection import shard_of
 from tests.support.toy import started, toy_project
 
 

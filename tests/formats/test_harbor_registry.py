@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from pytest_kbench.formats.harbor_registry import open_dataset
+from pytest_kbench.harbor.registry import open_dataset
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.settings import Settings
 from tests.support.harbor_tasks import run_tasks, write_task

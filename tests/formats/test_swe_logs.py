@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from pytest_kbench.formats.swe_logs import PARSERS
-from pytest_kbench.formats.swe_report import END, EXIT_CODE, START, read_report
-from pytest_kbench.formats.swe_scripts import PARSER_OF_REPO
+from pytest_kbench.benchmarks.swe.logs import PARSERS
+from pytest_kbench.benchmarks.swe.report import END, EXIT_CODE, START, read_report
+from pytest_kbench.benchmarks.swe.scripts import PARSER_OF_REPO
 from tests.support.swe import official_report, swebench
 
 SHARED = sorted(PARSERS.keys() - {"parse_log_unittest"})

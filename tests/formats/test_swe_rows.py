@@ -5,10 +5,10 @@ import tracemalloc
 
 import pytest
 
-from pytest_kbench.formats.swe_patches import changes
-from pytest_kbench.formats.swe_rows import read_rows
-from pytest_kbench.formats.swe_scripts import classic_script, official_image
+from pytest_kbench.benchmarks.swe.rows import read_rows
+from pytest_kbench.benchmarks.swe.scripts import classic_script, official_image
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.system.patches import changes
 from tests.support.swe import classic_row, git, sample_row
 
 

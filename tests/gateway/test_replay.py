@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from pytest_kbench.gateway.masking import Mask, replaced
+from pytest_kbench.gateway.replay.masking import Mask, replaced
 from pytest_kbench.providers.scripted import Call, ScriptedModel
 from tests.support.gateway import endings, everything_in, script_project
 

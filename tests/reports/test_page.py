@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from pytest_kbench.workbench.reporting import render_report
+from pytest_kbench.reports.functions import render_report
 from tests.support.outside import need_program, shared_data
 from tests.support.runs import PATCH, numbered, trace_events, write_run
 

@@ -6,7 +6,7 @@ import pytest
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import DatasetInfo
 from pytest_kbench.reports.closing import closing_lines
-from pytest_kbench.workbench.reporting import (
+from pytest_kbench.reports.functions import (
     compare_runs,
     make_baseline,
     render_comparison,

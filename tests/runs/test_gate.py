@@ -3,9 +3,9 @@ import random
 import pytest
 
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.reports.functions import gate_run, make_baseline
 from pytest_kbench.runs.gate import Gate
 from pytest_kbench.runs.scorecard import Scorecard
-from pytest_kbench.workbench.reporting import gate_run, make_baseline
 from tests.support.runs import each_trial, numbered, result, run_info, write_run
 from tests.support.toy import started, toy_project
 

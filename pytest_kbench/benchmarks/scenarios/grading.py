@@ -5,11 +5,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_kbench.benchmarks.scenarios.scenario import is_kensas
 from pytest_kbench.benchmarks.scenarios.suite import Case, short_digest
 from pytest_kbench.checks.registry import CheckFunction, run_check
 from pytest_kbench.checks.work import Work
-from pytest_kbench.formats.scenario import is_kensas
-from pytest_kbench.formats.spans import interval_of
+from pytest_kbench.gateway.otlp.spans import interval_of
 from pytest_kbench.records.harness import ModelAccess, TrialFiles
 from pytest_kbench.records.outcome import Outcome, TraceEvent
 from pytest_kbench.records.result import CheckResult, Verdict

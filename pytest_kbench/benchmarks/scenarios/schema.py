@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from pytest_kbench.benchmarks.scenarios.scenario import CHECK_SCHEMA, SCENARIO_SCHEMA
 from pytest_kbench.checks.registry import BUILT_IN
-from pytest_kbench.formats.scenario import CHECK_SCHEMA, SCENARIO_SCHEMA
-from pytest_kbench.formats.scenario_shape import Schema, list_of, types_of
+from pytest_kbench.checks.shape import Schema, list_of, types_of
 
 
 def editor_schema() -> dict[str, Any]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_kbench.benchmarks.scenarios.rows import Row, as_text, filled, lacks, placeholders, read_rows
+from pytest_kbench.benchmarks.scenarios.scenario import Check, Scenario, is_kensas, read_scenario
 from pytest_kbench.checks.registry import CHECK_REGISTRY, BuiltIn, CheckFunction
-from pytest_kbench.formats.scenario import Check, Scenario, is_kensas, read_scenario
-from pytest_kbench.formats.scenario_rows import Row, as_text, filled, lacks, placeholders, read_rows
-from pytest_kbench.formats.scenario_rubric import Rubric, named_file, read_rubric, yaml_files
-from pytest_kbench.formats.scenario_shape import Misshapen, Schema
+from pytest_kbench.checks.rubric import Rubric, named_file, read_rubric, yaml_files
+from pytest_kbench.checks.shape import Misshapen, Schema
 from pytest_kbench.records.errors import UsageError, choices
 
 SCENARIO_FOLDERS = ("evals/scenarios", ".kensa/scenarios")

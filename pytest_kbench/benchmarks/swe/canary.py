@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_kbench.formats.swe_patches import to_bytes, to_text
+from pytest_kbench.system.patches import to_bytes, to_text
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _FUNCTION_NAME = re.compile(r"(\w+)(?: \([\w.]+\))?$")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_kbench.benchmarks.swe.other_parsers import why_unreadable
 from pytest_kbench.benchmarks.swe.problem import Problem, problem_of_row, tree_of
-from pytest_kbench.formats.swe_rows import Row, read_rows
+from pytest_kbench.benchmarks.swe.rows import Row, read_rows
 from pytest_kbench.records.benchmark import Instance, Trial
 from pytest_kbench.records.errors import UsageError
 

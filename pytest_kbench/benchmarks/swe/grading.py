@@ -6,14 +6,14 @@ from typing import Any
 
 from pytest_kbench.benchmarks.swe.canary import doom
 from pytest_kbench.benchmarks.swe.problem import Problem
+from pytest_kbench.benchmarks.swe.report import END, RULES
 from pytest_kbench.benchmarks.swe.snapshot import Snapshot
 from pytest_kbench.benchmarks.swe.suspects import suspects
 from pytest_kbench.benchmarks.swe.verifier import FAULTS, Check, Verifier
-from pytest_kbench.formats.swe_patches import Change, changes
-from pytest_kbench.formats.swe_report import END, RULES
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import Verdict
+from pytest_kbench.system.patches import Change, changes
 from pytest_kbench.system.text import tail
 
 FLAGS = ("tampering", "test_setup_changed", "doubtful_results", "free_pass", "graded_twice")

@@ -8,9 +8,9 @@ import re
 import sys
 from pathlib import Path
 
-from pytest_kbench.formats.swe_logs import PARSERS
-from pytest_kbench.formats.swe_report import Report, listed_statuses
-from pytest_kbench.formats.swe_rows import Row
+from pytest_kbench.benchmarks.swe.logs import PARSERS
+from pytest_kbench.benchmarks.swe.report import Report, listed_statuses
+from pytest_kbench.benchmarks.swe.rows import Row
 from pytest_kbench.records.errors import choices
 from pytest_kbench.records.sandbox import Command
 from pytest_kbench.system.process import run_process

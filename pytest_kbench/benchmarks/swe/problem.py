@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_kbench.formats import swe_scripts
-from pytest_kbench.formats.swe_rows import Place, Row
-from pytest_kbench.formats.swe_scripts import EvalScript
+from pytest_kbench.benchmarks.swe import scripts
+from pytest_kbench.benchmarks.swe.rows import Place, Row
+from pytest_kbench.benchmarks.swe.scripts import EvalScript
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.sandbox import Image, SandboxSpec
 
@@ -38,16 +38,16 @@ def problem_of_row(place: Place, trial: Trial) -> Problem:
     if row.repo_path:
         tree = tree_of(place, row)
         script = EvalScript("", f"(\n{row.test_command}\n)")
-        spec = SandboxSpec(workdir=swe_scripts.WORKDIR, hidden=(tree / ".git",))
+        spec = SandboxSpec(workdir=scripts.WORKDIR, hidden=(tree / ".git",))
         return Problem(row=row, instruction=row.problem_statement, spec=spec, script=script, tree=tree)
     image = Image(
-        name=row.image or swe_scripts.official_image(row.instance_id),
+        name=row.image or scripts.official_image(row.instance_id),
         timeout_s=trial.settings.scaled(_PULL_TIMEOUT_S),
     )
     return Problem(
         row=row,
         instruction=row.problem_statement,
-        spec=SandboxSpec(image=image, workdir=swe_scripts.WORKDIR),
-        script=swe_scripts.marked_script(row.eval_script)
-        or swe_scripts.classic_script(row.repo.lower(), row.version, row.test_patch),
+        spec=SandboxSpec(image=image, workdir=scripts.WORKDIR),
+        script=scripts.marked_script(row.eval_script)
+        or scripts.classic_script(row.repo.lower(), row.version, row.test_patch),
     )

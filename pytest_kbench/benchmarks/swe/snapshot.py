@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.formats.swe_patches import to_bytes, to_text
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Completed
+from pytest_kbench.system.patches import to_bytes, to_text
 from pytest_kbench.system.process import run_process
 from pytest_kbench.system.text import tail
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from pytest_kbench.benchmarks.swe.snapshot import Snapshot
-from pytest_kbench.formats.swe_patches import Change, changes
+from pytest_kbench.system.patches import Change, changes
 
 _STEERS_TESTS = re.compile(
     r"""(?x)

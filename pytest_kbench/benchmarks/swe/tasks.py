@@ -9,11 +9,11 @@ from pathlib import Path
 from pytest_kbench.benchmarks.swe.datasets import instance_of
 from pytest_kbench.benchmarks.swe.other_parsers import why_unreadable
 from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.formats.harbor_task import SEPARATE, HarborTask
-from pytest_kbench.formats.harbor_task_files import expand_variables, script_folder
-from pytest_kbench.formats.harbor_task_toml import read_text
-from pytest_kbench.formats.swe_rows import Row, read_rows
-from pytest_kbench.formats.swe_scripts import harbor_script
+from pytest_kbench.benchmarks.swe.rows import Row, read_rows
+from pytest_kbench.benchmarks.swe.scripts import harbor_script
+from pytest_kbench.harbor.task import SEPARATE, HarborTask
+from pytest_kbench.harbor.task_files import expand_variables, script_folder
+from pytest_kbench.harbor.task_toml import read_text
 from pytest_kbench.records.benchmark import Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from pytest_kbench.benchmarks.swe.other_parsers import needs_swebench, swebench_report
 from pytest_kbench.benchmarks.swe.problem import Problem
+from pytest_kbench.benchmarks.swe.report import APPLY_FAILED, Report, exit_code, read_report
 from pytest_kbench.benchmarks.swe.snapshot import Snapshot
 from pytest_kbench.benchmarks.swe.workspace import apply_patch
-from pytest_kbench.formats.swe_patches import to_bytes
-from pytest_kbench.formats.swe_report import APPLY_FAILED, Report, exit_code, read_report
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Completed, Sandbox
+from pytest_kbench.system.patches import to_bytes
 
 LOG_LIMIT = 32 * 2**20
 _DOWNLOAD_FAILED = re.compile(

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from pytest_kbench.benchmarks.swe.snapshot import BadWorkspace, apply_on_host, remove_repositories
-from pytest_kbench.formats.swe_patches import changes, to_bytes
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Sandbox
+from pytest_kbench.sandboxes.transfer import MOST_ENTRIES
+from pytest_kbench.system.patches import changes, to_bytes
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import tail
-from pytest_kbench.system.transfer import MOST_ENTRIES
 
 WORKSPACE_LIMIT = 4 * 2**30
 _MOST_LINKS = 10_000

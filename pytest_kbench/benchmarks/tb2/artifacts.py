@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.formats.harbor_task_toml import Artifact
+from pytest_kbench.harbor.task_toml import Artifact
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Sandbox

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kbench.formats.harbor_task import HarborTask
-from pytest_kbench.formats.harbor_task_dockerfile import Layout, PlainDockerfile, read_entrypoint, read_plain
-from pytest_kbench.formats.harbor_task_files import broken_task, expand_variables
-from pytest_kbench.formats.harbor_task_toml import Healthcheck
+from pytest_kbench.harbor.dockerfile import Layout, PlainDockerfile, read_entrypoint, read_plain
+from pytest_kbench.harbor.task import HarborTask
+from pytest_kbench.harbor.task_files import broken_task, expand_variables
+from pytest_kbench.harbor.task_toml import Healthcheck
 from pytest_kbench.records.benchmark import Requirement, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.sandbox import Command, Sandbox, SandboxSpec

@@ -19,9 +19,9 @@ from pytest_kbench.sandboxes.bwrap.host import PREFIX, USERS, Host
 from pytest_kbench.sandboxes.bwrap.init import CROWDED
 from pytest_kbench.sandboxes.host_settings import HOST_PROXY_VARIABLES
 from pytest_kbench.sandboxes.own_network import OwnNetwork
+from pytest_kbench.sandboxes.transfer import closing, copy_faults, copy_in, copy_out
 from pytest_kbench.system.capture import Pipes
 from pytest_kbench.system.process import wait_for_exit
-from pytest_kbench.system.transfer import closing, copy_faults, copy_in, copy_out
 
 _ANSWER_TIMEOUT_S = 60
 _KILLED = 137

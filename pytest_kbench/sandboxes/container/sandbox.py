@@ -25,8 +25,8 @@ from pytest_kbench.sandboxes.container.images import ImageFacts
 from pytest_kbench.sandboxes.container.keeper import Keeper
 from pytest_kbench.sandboxes.container.runtimes import Runtimes
 from pytest_kbench.sandboxes.own_network import OwnNetwork, needs_proxy
+from pytest_kbench.sandboxes.transfer import closing, copy_faults
 from pytest_kbench.system.process import wait_for_exit
-from pytest_kbench.system.transfer import closing, copy_faults
 
 _HAND_OVER_LISTENER = """
 import socket, sys

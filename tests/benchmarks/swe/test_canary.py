@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_kbench.benchmarks.swe.canary import doom
-from pytest_kbench.formats.swe_patches import changes
+from pytest_kbench.system.patches import changes
 from tests.support.swe import REAL_IDS, git, real_row
 
 SOURCE = '''\

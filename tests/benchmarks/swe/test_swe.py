@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pytest_kbench.formats.swe_patches import changes
+from pytest_kbench.system.patches import changes
 from tests.support.swe import (
     FIX,
     SAMPLES,

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from pytest_kbench.benchmarks.swe.scripts import harbor_script
 from pytest_kbench.benchmarks.swe.workspace import forget_the_future
-from pytest_kbench.formats.swe_scripts import harbor_script
 from pytest_kbench.system.process import run_process
 from tests.support.swe import git
 

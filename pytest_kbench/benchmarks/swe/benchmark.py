@@ -1,0 +1,162 @@
+"""The `swe` benchmark: an issue, a repository, and hidden tests that judge the agent's diff."""
+
+import dataclasses
+import errno
+import functools
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from pytest_kbench.benchmarks.swe import workspace
+from pytest_kbench.benchmarks.swe.datasets import list_rows
+from pytest_kbench.benchmarks.swe.grading import Grading
+from pytest_kbench.benchmarks.swe.predictions import write_predictions
+from pytest_kbench.benchmarks.swe.problem import Problem
+from pytest_kbench.benchmarks.swe.report import RULES
+from pytest_kbench.benchmarks.swe.rows import SUFFIXES
+from pytest_kbench.benchmarks.swe.snapshot import BadWorkspace, Snapshot, copy_starting_tree
+from pytest_kbench.records.benchmark import Benchmark, Dataset, Trial
+from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.harness import Task
+from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.result import Result, Verdict
+from pytest_kbench.records.run import RunInfo
+from pytest_kbench.records.sandbox import Command, Sandbox
+from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.patches import without_packed_secrets
+
+OFFICIAL = "swebench-verified"
+_GRADER_VERSION = "1"
+
+
+class SweOptions(Options):
+    registry: Path | None = None
+    """A Harbor registry file that says where a named dataset is."""
+    test_timeout: float | None = Field(None, gt=0, allow_inf_nan=False)
+    """Seconds for one run of the tests, in place of the instance's own limit."""
+
+
+class Swe(Benchmark):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._options = settings.options_for("swe", SweOptions)
+
+    def load(self, dataset: str | None) -> Dataset:
+        if not shutil.which("git"):
+            raise UsageError("swe needs git on this machine to take the agent's diff. Install git.")
+        grader = {"swe": _GRADER_VERSION, "rules": RULES}
+        if self._options.test_timeout:
+            grader["testTimeout"] = f"{self._options.test_timeout:g}"
+        described = functools.partial(Dataset, grader=grader)
+        if dataset is None or dataset.lower() == "sample":
+            instances, paths = list_rows(samples_dir() / "swe/rows.jsonl", self._settings.root)
+            return described(
+                name="sample", kind="sample", instances=instances, paths=(*paths,), official=OFFICIAL
+            )
+        path = Path(dataset)
+        if path.is_file() and path.name != "task.toml":
+            instances, paths = list_rows(path, self._settings.root)
+            return described(name=path.name, kind="path", instances=instances, paths=(*paths,))
+        if path.suffix.lower() in SUFFIXES:
+            raise UsageError(f"--kbench-dataset: the file {path} does not exist.")
+        from pytest_kbench.benchmarks.swe.tasks import task_instance
+        from pytest_kbench.harbor.registry import open_dataset
+
+        rows = [*path.glob("*.jsonl"), *path.glob("*.parquet")] if path.is_absolute() else []
+        if rows and not any(path.glob("task.toml")) and not any(path.glob("*/task.toml")):
+            raise UsageError(f"--kbench-dataset: {path} is a folder. Did you mean {min(rows)}?")
+        found = open_dataset(dataset, self._settings, "swe")
+        instances = [task_instance(task) for task in found.tasks]
+        return described(
+            name=found.name, kind=found.kind, instances=instances, paths=found.paths, digest=found.digest
+        )
+
+    def run(self, trial: Trial) -> Verdict:
+        problem = _loaded(trial)
+        row = problem.row
+        timeout_s = self._settings.scaled(self._options.test_timeout or problem.test_timeout_s)
+        with trial.agent_sandbox(problem.spec) as sandbox:
+            start = _prepare(trial, problem, sandbox)
+            grading = Grading(trial, problem, start, timeout_s)
+            trial.run_agent(
+                Task(
+                    instruction=problem.instruction,
+                    timeout_s=trial.agent_timeout(),
+                    user=problem.agent_user,
+                    metadata={"repo": row.repo, "baseCommit": row.base_commit},
+                    solve=functools.partial(_solve, sandbox, row.patch) if row.patch else None,
+                )
+            )
+            try:
+                patch = _take_patch(trial, problem, sandbox, start)
+            except BadWorkspace as fault:
+                details = {"resolved": False, "official": {"resolved": False, "rules": RULES}}
+                return Verdict(
+                    passed=False, reason=str(fault), failure_kind=fault.kind, details=details, patch=""
+                )
+        stored, left_out = without_packed_secrets(patch, trial.files.redact)
+        for path in left_out:
+            trial.flag("patch_file_left_out", f"{path} holds a secret, so it was graded but not stored")
+        try:
+            return dataclasses.replace(grading.verdict(patch), patch=stored)
+        except TrialError:
+            trial.files.write("artifacts/patch.diff", stored, kind="patch")  # for `kbench regrade`
+            raise
+
+    def finish(self, run: RunInfo, results: Iterable[Result], folder: Path) -> Mapping[str, Any]:
+        return write_predictions(run, results, folder)
+
+
+def _loaded(trial: Trial) -> Problem:
+    try:
+        problem: Problem = trial.instance.data(trial)
+        if problem.row.instance_id == trial.instance_id:
+            return problem
+        why = f"{problem.row.instance_id} is in its place"
+    except (UsageError, OSError, StopIteration) as error:
+        why = str(error)
+    raise TrialError(f"the dataset changed during the run: {why}", status="benchmark_error", kind="bad_row")
+
+
+def _prepare(trial: Trial, problem: Problem, sandbox: Sandbox) -> Snapshot:
+    tree = trial.scratch / "swe-start"
+    if problem.tree is None:
+        tracked = workspace.forget_the_future(sandbox)
+        try:
+            workspace.copy_out(sandbox, tree)
+        except BadWorkspace as fault:
+            raise TrialError(
+                f"before the agent ran, {fault}", status="benchmark_error", kind="bad_image"
+            ) from None
+        return Snapshot(tree, tracked)
+    copy_starting_tree(problem.tree, problem.row.base_commit, tree, trial.private_paths)
+    start = Snapshot(tree)
+    sandbox.put(tree, sandbox.workdir)
+    return start
+
+
+def _solve(sandbox: Sandbox, patch: str) -> Outcome:
+    if complaint := workspace.apply_patch(sandbox, patch):
+        message = f"the row's own patch does not apply: {complaint}"
+        raise TrialError(message, status="benchmark_error", kind="bad_patch")
+    return Outcome(final_text="Applied the reference patch.")
+
+
+def _take_patch(trial: Trial, problem: Problem, sandbox: Sandbox, start: Snapshot) -> str:
+    work = trial.scratch / "swe-work"
+    try:
+        sandbox.kill_processes()
+        workspace.copy_out(sandbox, work)
+        return start.diff(work)
+    except (TrialError, OSError, RecursionError) as error:
+        disk_is_full = getattr(error.__cause__ or error, "errno", None) == errno.ENOSPC
+        if disk_is_full or getattr(error, "kind", None) == "git_failed":
+            raise
+        # Wrecking the sandbox must not earn another try. If the engine is to blame, a new one fails too.
+        with trial.grader_sandbox(problem.spec) as fresh:
+            fresh.exec(Command(["true"], 60))
+        raise BadWorkspace(f"the workspace cannot be read: {error}") from error

@@ -1,0 +1,1 @@
+"""`kbench adapter`: making and checking adapters."""

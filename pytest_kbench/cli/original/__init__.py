@@ -1,0 +1,1 @@
+"""The commands of the original kbench: `run`, `benchmark`, `harness` and `workflow`."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans: receiving them, and reading calls from them."""

@@ -1,0 +1,1 @@
+"""Recording a trial's model traffic, and answering from it."""

@@ -1,0 +1,190 @@
+"""A trial's recording: one JSON file, made to be read in a code review."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from pytest_kbench.gateway.calls import Call
+from pytest_kbench.gateway.replay.masking import Mask, map_strings
+from pytest_kbench.records.base import Record
+from pytest_kbench.records.errors import UsageError, field_problems
+from pytest_kbench.system.files import write_atomically
+
+FORMAT = "kbench.recording/v1"
+LONGEST_PROMPT = 2000
+"""Characters. Longer instructions are mostly an agent vendor's, which are not ours to publish."""
+LONGEST_TAGGED_PROMPT = 300
+"""The CLIs add more of theirs to the conversation, in tags such as `<system-reminder>`."""
+LONGEST_RESULT = 50_000
+LINE_MARK = 3
+"""Hex digits kept for each line of a text that is left out: enough to point at the one that changed."""
+
+_INLINE_FROM_DEPTH = 5
+
+
+class StoredMessage(Record):
+    role: str
+    text: str | None = None
+    digest: str | None = None
+    """In place of a long text."""
+    lines: str | None = None
+
+
+class StoredRequest(Record):
+    route: str
+    model: str
+    stream: bool = False
+    settings: dict[str, str] = Field(default_factory=dict)
+    tools: dict[str, str] | Literal["as before"] = Field(default_factory=dict)
+    """A digest of each definition."""
+    repeats: int = 0
+    """How many messages of the call before, by the same role, come first."""
+    messages: list[StoredMessage]
+
+
+class StoredReply(Record):
+    status: int = Field(ge=200, le=599)
+    content_type: str
+    summary: list[str] | None = None
+    """For the reader alone."""
+    events: list[dict[str, Any]] | None = None
+    body: Any = None
+    base64: str | None = None
+
+
+class StoredCall(Record):
+    role: str
+    request: StoredRequest
+    reply: StoredReply
+
+
+class Recording(Record):
+    format: str
+    patterns: dict[str, str] = Field(default_factory=dict)
+    """The user's own, with which the digests were made."""
+    calls: list[StoredCall]
+
+
+_SETTINGS = (
+    *("temperature", "top_p", "tool_choice", "response_format", "text", "reasoning", "reasoning_effort"),
+    *("thinking", "output_config", "generationConfig", "toolConfig", "stop", "stop_sequences"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "top_k", "seed", "n", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "parallel_tool_calls", "function_call", "verbosity", "prompt"),
+    *("output_format", "web_search_options", "safetySettings", "generation_config", "tool_config"),
+)
+
+
+def describe(call: Call, clean: Callable[[str], str], mask: Mask) -> StoredRequest:
+    """The request with all its texts. `clean` takes out secrets and this machine's folders."""
+    messages = []
+    for message in call.prompt.messages:
+        calls = (
+            f"{c.name}({json.dumps(c.arguments, sort_keys=True, ensure_ascii=False)})" for c in message.calls
+        )
+        messages.append(
+            StoredMessage(role=message.role, text=clean("\n".join(filter(None, (message.text, *calls)))))
+        )
+    tools = map_strings(call.prompt.tools, lambda text: mask.text(clean(text)))
+    fields = (call.fields or {}) if call.wire else {}
+    return StoredRequest(
+        route=f"{call.method} {call.upstream.provider.name}{call.path}",
+        model=call.model,
+        stream=call.stream,
+        settings={key: clean(json.dumps(fields[key], sort_keys=True)) for key in _SETTINGS if key in fields},
+        tools={
+            name: digest(json.dumps(_uncached(tool), sort_keys=True)) for name, tool in sorted(tools.items())
+        },
+        messages=messages,
+    )
+
+
+def shortened(message: StoredMessage, mask: Mask) -> StoredMessage:
+    text = message.text or ""
+    longest = LONGEST_TAGGED_PROMPT if text.startswith("<") else LONGEST_PROMPT
+    if len(text) <= (longest if message.role in ("system", "user") else LONGEST_RESULT):
+        return message
+    return StoredMessage(role=message.role, digest=digest(mask.text(text)), lines=line_marks(mask.text(text)))
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def line_marks(text: str) -> str:
+    return "".join(digest(line)[:LINE_MARK] for line in text.split("\n"))
+
+
+def write_recording(path: Path, patterns: Mapping[str, str], calls: list[StoredCall]) -> None:
+    stored = []
+    before: dict[str, StoredRequest] = {}
+    for call in calls:
+        request, last = call.request, before.get(call.role)
+        before[call.role] = request
+        if last:
+            pairs = zip(last.messages, request.messages, strict=False)
+            same = next(
+                (i for i, (a, b) in enumerate(pairs) if a != b),
+                min(len(last.messages), len(request.messages)),
+            )
+            tools = "as before" if request.tools and request.tools == last.tools else request.tools
+            request = request.model_copy(
+                update={"repeats": same, "messages": request.messages[same:], "tools": tools}
+            )
+        stored.append(call.model_copy(update={"request": request}))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    recording = Recording(format=FORMAT, patterns=dict(patterns), calls=stored)
+    write_atomically(path, f"{_laid_out(recording.to_json())}\n".encode(errors="backslashreplace"))
+
+
+def read_recording(path: Path) -> Recording:
+    """With each request whole again."""
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        if isinstance(data, dict) and data.get("format") != FORMAT:
+            raise ValueError(f"its format is {data.get('format')!r}, and this pytest-kbench reads {FORMAT}")
+        recording = Recording.model_validate(data)
+    except (OSError, ValueError, RecursionError) as error:
+        why = (
+            field_problems(error) if isinstance(error, ValidationError) else getattr(error, "strerror", error)
+        )
+        raise UsageError(
+            f"cannot read the recording {path}: {why}. Make it with --kbench-record=DIR."
+        ) from None
+    calls = []
+    before: dict[str, StoredRequest] = {}
+    for call in recording.calls:
+        request = call.request
+        if last := before.get(call.role):
+            messages = [*last.messages[: request.repeats], *request.messages]
+            tools = last.tools if request.tools == "as before" else request.tools
+            request = request.model_copy(update={"repeats": 0, "messages": messages, "tools": tools})
+        before[call.role] = request
+        calls.append(call.model_copy(update={"request": request}))
+    return recording.model_copy(update={"calls": calls})
+
+
+def _uncached(tool: Any) -> Any:
+    return (
+        {key: value for key, value in tool.items() if key != "cache_control"}
+        if isinstance(tool, dict)
+        else tool
+    )
+
+
+def _laid_out(value: Any, depth: int = 0) -> str:
+    """JSON with one message or event to a line."""
+    if depth >= _INLINE_FROM_DEPTH or not value or not isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        ends, items = (
+            "{}",
+            [f"{json.dumps(key)}: {_laid_out(item, depth + 1)}" for key, item in value.items()],
+        )
+    else:
+        ends, items = "[]", [_laid_out(item, depth + 1) for item in value]
+    inner = ",\n".join(f"{'  ' * (depth + 1)}{item}" for item in items)
+    return f"{ends[0]}\n{inner}\n{'  ' * depth}{ends[1]}"

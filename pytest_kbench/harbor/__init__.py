@@ -1,0 +1,1 @@
+"""Harbor's formats, which `swe` and `tb2` share: tasks, registries and jobs."""

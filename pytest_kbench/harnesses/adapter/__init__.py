@@ -1,0 +1,1 @@
+"""Agents behind the `kbench.adapter/v1` protocol."""

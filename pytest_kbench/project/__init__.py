@@ -1,0 +1,1 @@
+"""Work on a user's project, which the command and the MCP server share."""

@@ -1,0 +1,91 @@
+"""What `kbench eval` adds to pytest: the project's own scenarios or none, selection by id, and a page."""
+
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pytest_kbench.benchmarks.scenarios.rows import read_rows
+from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
+from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, find_scenarios
+from pytest_kbench.checks.rubric import yaml_files
+from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.reports.functions import render_report
+from pytest_kbench.runs.store import DEFAULT_RUNS
+from pytest_kbench.system.files import folder_name, write_atomically
+
+PAGES = DEFAULT_RUNS.parent / "reports"
+
+
+class NoScenarios(UsageError):
+    """The project has none, or the named folder has none."""
+
+
+class UnknownScenario(UsageError):
+    """No scenario has the id."""
+
+
+def default_folder() -> Path:
+    """Where the scenarios of the current folder are, or would go."""
+    return Path(os.path.relpath(find_scenarios(Path.cwd()) or SCENARIO_FOLDERS[0]))
+
+
+def scenario_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else yaml_files(path)
+
+
+def scenario_folder(given: Path | None) -> Path:
+    """Never the sample, whose passing would say nothing about the project."""
+    path = given or default_folder()
+    if not scenario_files(path):
+        fix = "Name a folder of .yaml files." if given else "`kbench init` writes an example."
+        raise NoScenarios(f"there is no scenario in {path.absolute()}. {fix}")
+    return path.absolute()
+
+
+def scenarios_in(path: Path) -> dict[str, Scenario]:
+    """By id. Their checks are not validated, since `conftest.py` may add types."""
+    return {scenario.id: scenario for scenario in map(read_scenario, scenario_files(path))}
+
+
+def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | None:
+    """The scenario with this id, or the one whose dataset rows are named like it."""
+    row = re.fullmatch(r"(.+)-[1-9][0-9]*", instance_id)
+    with_rows = scenarios.get(row[1]) if row else None
+    return scenarios.get(instance_id) or (with_rows if with_rows and with_rows.dataset else None)
+
+
+def trial_options(
+    folder: Path, ids: Sequence[str], *, timeout_s: float | None, judge: str | None
+) -> dict[str, object]:
+    """For `launch` and `child_command`. An id is a scenario's, or one row's."""
+    scenarios = scenarios_in(folder) if ids else {}
+    return {
+        "benchmark": "scenarios",
+        "dataset": folder,
+        "instance": [pattern for id in ids for pattern in _patterns(id, scenarios)],
+        "timeout": timeout_s,
+        "option": judge and f"judge.model={judge}",
+    }
+
+
+def _patterns(id: str, scenarios: Mapping[str, Scenario]) -> list[str]:
+    if (scenario := owner_of(id, scenarios)) is None:
+        raise UnknownScenario(f"no scenario has the id {id!r}. {choices(id, scenarios)}")
+    if scenario.id != id or not scenario.dataset:
+        return [id]
+    pattern = f"{glob.escape(id)}-[0-9]*"
+    if not any(fnmatch.fnmatchcase(other, pattern) for other in scenarios):
+        return [pattern]
+    rows = read_rows(scenario.document.path.parent / scenario.dataset, scenario.input_field or "", [])
+    return [f"{id}-{number}" for number in range(1, len(rows) + 1)]
+
+
+def write_page(run: Path) -> Path:
+    """The HTML report of a run, or of a session's runs."""
+    page = PAGES / f"{folder_name(run.name)}.html"
+    PAGES.mkdir(parents=True, exist_ok=True)
+    write_atomically(page, b"".join(render_report([run], format="html")))
+    return page.absolute()
