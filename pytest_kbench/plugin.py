@@ -104,7 +104,7 @@ def engine(config: pytest.Config) -> Engine:
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "kbench_harness" in metafunc.fixturenames:
-        from pytest_kbench.engine.matrix import parametrize
+        from pytest_kbench.engine.collection import parametrize
 
         parametrize(metafunc, engine(metafunc.config))
 

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from pytest_kbench.checks.rubric import Rubric
-from pytest_kbench.providers.access import configured_providers, provider_variables
-from pytest_kbench.providers.catalog import PROVIDERS
+from pytest_kbench.providers.access import PROVIDERS, configured_providers, provider_variables
 from pytest_kbench.providers.client import complete
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import ModelAccess

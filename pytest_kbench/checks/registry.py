@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_kbench.checks import limits, text, tools, workspace
-from pytest_kbench.checks.json_schema import json_schema, validate_schema
+from pytest_kbench.checks import text, tools
 from pytest_kbench.checks.shape import (
     AMOUNT,
     COUNT,
@@ -14,17 +13,87 @@ from pytest_kbench.checks.shape import (
     SECONDS,
     TEXT,
     WORDS,
+    Misshapen,
     Schema,
     check_shape,
+    check_workspace_path,
     list_of,
     mapping,
     one_of,
     without_nulls,
 )
-from pytest_kbench.checks.trajectory import trajectory
+from pytest_kbench.checks.text import json_schema, validate_schema
+from pytest_kbench.checks.tools import trajectory
 from pytest_kbench.checks.work import Finding, Params, Unknown, Work
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import CheckResult
+from pytest_kbench.records.sandbox import Command
+from pytest_kbench.system.scratch import scratch_folder
+from pytest_kbench.system.text import tail
+
+
+def max_cost(work: Work, params: Params) -> Finding:
+    # A sum of prices is a hair off in binary.
+    return _within(round(work.cost_usd, 10), params.get("max_usd", params.get("max")), "USD")
+
+
+def validate_max_cost(params: Params) -> None:
+    if not params:
+        raise Misshapen((), "`max_usd` is missing. Add it.")
+
+
+def max_turns(work: Work, params: Params) -> Finding:
+    return _within(len(work.model_calls), params["max"], "model calls")
+
+
+def max_duration(work: Work, params: Params) -> Finding:
+    return _within(round(work.duration_s, 3), params["max_seconds"], "s")
+
+
+def _within(spent: float, limit: float, unit: str) -> Finding:
+    return (
+        spent <= limit,
+        f"{spent:g} {unit}, {'within' if spent <= limit else 'over'} the limit of {limit:g}",
+    )
+
+
+LARGEST_FILE = 8 * 2**20
+COMMAND_TIMEOUT_S = 60
+
+
+def of_file(compare: Callable[[str, Params], Finding]) -> Callable[[Work, Params], Finding]:
+    """The check that applies `compare` to the file at `path`."""
+
+    def check(work: Work, params: Params) -> Finding:
+        path, sandbox = params["path"], work.workspace
+        with scratch_folder() as folder:
+            copy = folder / "copy"
+            if sandbox.get(f"{sandbox.workdir}/{path}", copy, limit=LARGEST_FILE) is None:
+                return False, f"{path} does not exist"
+            if not copy.is_file():
+                raise Unknown(f"{path} is a folder, a link, or larger than {LARGEST_FILE // 2**20} MiB")
+            passed, detail = compare(copy.read_text(encoding="utf-8-sig", errors="replace"), params)
+        return passed, f"{path}: {detail}"
+
+    return check
+
+
+def validate_path(params: Params) -> None:
+    check_workspace_path(params["path"], ("path",))
+
+
+def command_exits(work: Work, params: Params) -> Finding:
+    command, wanted = params["command"], params.get("code", 0)
+    argv = ["sh", "-c", command] if isinstance(command, str) else command
+    timeout_s = params.get("timeout", COMMAND_TIMEOUT_S) * work.timeout_multiplier
+    done = work.workspace.exec(Command(argv, timeout_s, merge_stderr=True))
+    shown = command if isinstance(command, str) else " ".join(command)
+    if done.timed_out:
+        return False, f"`{shown}` passed its limit of {timeout_s:g} s"
+    if done.exit_code == wanted:
+        return True, f"`{shown}` exited with {wanted}"
+    return False, f"`{shown}` exited with {done.exit_code}, not {wanted}\n{tail(done.stdout)}".strip()
+
 
 CheckFunction = Callable[[Work, Params], bool | Finding | CheckResult]
 
@@ -57,9 +126,9 @@ def _text_checks() -> dict[str, BuiltIn]:
     ):
         found[f"output_{compare.__name__}"] = BuiltIn(_of_output(compare), mapping(keys, key), rules)
         found[f"file_{compare.__name__}"] = BuiltIn(
-            workspace.of_file(compare),
+            of_file(compare),
             mapping({"path": WORDS, **keys}, "path", key),
-            (workspace.validate_path, *rules),
+            (validate_path, *rules),
         )
     return found
 
@@ -89,17 +158,15 @@ BUILT_IN: Mapping[str, BuiltIn] = {
     "json_schema": BuiltIn(
         json_schema, mapping({"schema": {"type": "object"}}, "schema"), (validate_schema,)
     ),
-    "command_exits": BuiltIn(workspace.command_exits, mapping(_COMMAND, "command")),
+    "command_exits": BuiltIn(command_exits, mapping(_COMMAND, "command")),
     "tools_called": BuiltIn(tools.tools_called, mapping({"tools": _TOOLS}, "tools")),
     "tools_not_called": BuiltIn(tools.tools_not_called, mapping({"tools": _TOOLS}, "tools")),
     "tool_order": BuiltIn(tools.tool_order, mapping({"order": _TOOLS}, "order")),
     "no_repeat_calls": BuiltIn(tools.no_repeat_calls, mapping({})),
     "trajectory": BuiltIn(trajectory, mapping(_TRAJECTORY, "steps")),
-    "max_cost": BuiltIn(
-        limits.max_cost, mapping({"max_usd": AMOUNT, "max": AMOUNT}), (limits.validate_max_cost,)
-    ),
-    "max_turns": BuiltIn(limits.max_turns, mapping({"max": COUNT}, "max")),
-    "max_duration": BuiltIn(limits.max_duration, mapping({"max_seconds": AMOUNT}, "max_seconds")),
+    "max_cost": BuiltIn(max_cost, mapping({"max_usd": AMOUNT, "max": AMOUNT}), (validate_max_cost,)),
+    "max_turns": BuiltIn(max_turns, mapping({"max": COUNT}, "max")),
+    "max_duration": BuiltIn(max_duration, mapping({"max_seconds": AMOUNT}, "max_seconds")),
 }
 
 FILE_CHECKS = frozenset(name for name in BUILT_IN if name.startswith("file_"))

@@ -1,9 +1,12 @@
 """Checks of which tools were called."""
 
 import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pytest_kbench.checks.work import Finding, Params, Work
+from pytest_kbench.checks.shape import Cell
+from pytest_kbench.checks.work import Finding, Params, Unknown, Work
+from pytest_kbench.records.result import CheckResult
 
 
 def tools_called(work: Work, params: Params) -> Finding:
@@ -48,3 +51,105 @@ def described(tool: str, arguments: Any) -> str:
 
 def _names(work: Work) -> list[str]:
     return [call.name for call in work.tool_calls]
+
+
+Step = dict[str, Any]
+"""`index`, `tool` and `args`."""
+
+
+def trajectory(work: Work, params: Params) -> CheckResult:
+    expected = [_step(index, step["tool"], step.get("args")) for index, step in enumerate(params["steps"])]
+    actual = [_step(index, call.name, call.arguments) for index, call in enumerate(work.tool_calls)]
+    in_order, any_args = params.get("ordering", "exact") == "exact", params.get("args") == "ignore"
+
+    def same_tool(step: Step, call: Step) -> bool:
+        return step["tool"] == call["tool"] and (not in_order or step["index"] == call["index"])
+
+    def same_call(step: Step, call: Step) -> bool:
+        return same_tool(step, call) and (any_args or _equal(step["args"], call["args"]))
+
+    matches, missing, unexpected = _paired(expected, actual, same_call)
+    mismatches, missing, unexpected = _paired(missing, unexpected, same_tool)
+    accuracy = round(2 * len(matches) / (len(expected) + len(actual)), 6)
+    efficiency = round(len(matches) / len(actual), 6) if actual else 0.0
+    violations, unknowns = _budgets(work, params, len(actual))
+    faults = [
+        *(f"expected {_shown(step)}, got {_shown(call)}" for step, call in mismatches[:2]),
+        *(f"missing step {step['index'] + 1}: {_shown(step)}" for step in missing[:2]),
+        *(f"unexpected call {call['index'] + 1}: {_shown(call)}" for call in unexpected[:2]),
+    ]
+    figures = (
+        f"matched {len(matches)} of {len(expected)} steps in {len(actual)} calls; "
+        f"accuracy {accuracy:.3f}, efficiency {efficiency:.3f}"
+    )
+    return CheckResult(
+        check="trajectory",
+        passed=accuracy >= params.get("min_accuracy", 1) and not violations and not unknowns,
+        detail="; ".join([figures, *faults, *violations, *unknowns]),
+        scores={"trajectory_accuracy": accuracy, "step_efficiency": efficiency},
+        diagnostics={
+            "missing_steps": missing,
+            "unexpected_steps": unexpected,
+            "argument_mismatches": [
+                {
+                    "index": step["index"],
+                    "tool": step["tool"],
+                    "expected": step["args"],
+                    "actual": call["args"],
+                }
+                for step, call in mismatches
+            ],
+            "budget_violations": violations,
+            "budget_warnings": unknowns,
+        },
+    )
+
+
+def _step(index: int, tool: str, args: Mapping[str, Any] | None) -> Step:
+    return {"index": index, "tool": tool, "args": dict(args or {})}
+
+
+def _shown(step: Step) -> str:
+    return described(step["tool"], step["args"])
+
+
+def _paired(
+    steps: Sequence[Step], calls: Sequence[Step], fits: Callable[[Step, Step], bool]
+) -> tuple[list[tuple[Step, Step]], list[Step], list[Step]]:
+    """Each step with the first unused call that fits it; then the steps and the calls left over."""
+    pairs, lone, unused = [], [], list(calls)
+    for step in steps:
+        position = next((at for at, call in enumerate(unused) if fits(step, call)), None)
+        if position is None:
+            lone.append(step)
+        else:
+            pairs.append((step, unused.pop(position)))
+    return pairs, lone, unused
+
+
+def _equal(expected: Any, actual: Any) -> bool:
+    """As JSON values: 25 is 25.0, but true is not 1."""
+    if isinstance(expected, Cell) and not isinstance(actual, str):
+        expected = expected.as_json()
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping):
+        return expected.keys() == actual.keys() and all(_equal(expected[key], actual[key]) for key in actual)
+    if isinstance(expected, list) and isinstance(actual, list):
+        return len(expected) == len(actual) and all(map(_equal, expected, actual))
+    return bool(expected == actual) and isinstance(expected, bool) == isinstance(actual, bool)
+
+
+def _budgets(work: Work, params: Params, steps: int) -> tuple[list[str], list[str]]:
+    """The budgets that were exceeded, and those that could not be checked."""
+    measures: dict[str, Callable[[], float]] = {
+        "max_steps": lambda: steps,
+        "max_tokens": lambda: work.tokens,
+        "max_duration_seconds": lambda: round(work.duration_s, 3),
+    }
+    violations, unknowns = [], []
+    for name, measure in measures.items():
+        try:
+            if name in params and (spent := measure()) > params[name]:
+                violations.append(f"{name}: {spent} is over {params[name]}")
+        except Unknown as unknown:
+            unknowns.append(f"{name} is unknown: {unknown}")
+    return violations, unknowns

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_kbench.cli.format_flag import text_or_json
-from pytest_kbench.cli.output import write_output
+from pytest_kbench.cli.output import text_or_json, write_output
 
 if TYPE_CHECKING:
     from pytest_kbench.reports.blocks import Block
@@ -27,7 +26,7 @@ def analyze(runs: tuple[str, ...], trace_dir: Path | None, format: str, output: 
     """Find the slow, costly, looping and failing trials of stored runs, by default the latest."""
     from pytest_kbench.project.analysis import analyze_trials
     from pytest_kbench.project.stored_trials import stored_trials
-    from pytest_kbench.reports.terminal import terminal_text
+    from pytest_kbench.reports.blocks import terminal_text
 
     analysis = analyze_trials(stored_trials(runs, trace_dir))
     text = json.dumps(analysis, indent=2) + "\n" if format == "json" else terminal_text(_blocks(analysis))

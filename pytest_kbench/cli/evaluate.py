@@ -5,9 +5,8 @@ from pathlib import Path
 
 import click
 
-from pytest_kbench.cli.output import text_format, write_output
-from pytest_kbench.cli.passing import passed_to_pytest
-from pytest_kbench.cli.printing import print_json
+from pytest_kbench.cli.arguments import passed_to_pytest
+from pytest_kbench.cli.output import print_json, text_format, write_output
 
 
 @click.command("eval")

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from pytest_kbench.cli.output import write_output
+from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.functions import gate_run, make_baseline
-from pytest_kbench.reports.terminal import one_line
 
 
 @click.command()

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from pytest_kbench.cli.format_flag import text_or_json
+from pytest_kbench.cli.output import text_or_json
+from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.figures import percent, percent_range
-from pytest_kbench.reports.terminal import one_line
 
 _MOST_LINES = 20
 _model = click.option("--model", metavar="PROVIDER/NAME", help="The judge's model.")
@@ -57,7 +57,7 @@ def judge(
             f"judge takes one run, not {' '.join(ctx.args)}. Put options after `validate`."
         )
     from pytest_kbench.project.judge import judge_run
-    from pytest_kbench.reports.closing import closing_lines
+    from pytest_kbench.reports.overview import closing_lines
 
     judged = judge_run(
         next(iter(ctx.args), None),

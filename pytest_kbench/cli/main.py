@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 
 import pytest_kbench
-from pytest_kbench.cli.passing import ARGUMENTS
+from pytest_kbench.cli.arguments import ARGUMENTS
 from pytest_kbench.records.errors import KbenchError, choices
 from pytest_kbench.system.text import printable
 

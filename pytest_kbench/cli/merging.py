@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_kbench.engine.builtins import pytest_kbench_benchmarks
+from pytest_kbench.engine.catalog import pytest_kbench_benchmarks
 from pytest_kbench.harbor.job import is_job, read_job
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.runs.harbor_import import import_jobs
-from pytest_kbench.runs.merge import Merge, Merged
+from pytest_kbench.runs.merge import Merge, Merged, import_jobs
 from pytest_kbench.runs.store import RunDirectory, refuse_used
 
 

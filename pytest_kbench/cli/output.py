@@ -1,6 +1,7 @@
 """Where a command's document goes: the terminal, or a file."""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -42,3 +43,12 @@ def write_output(parts: Iterable[bytes], file: Path | None = None) -> None:
         if not special:
             with contextlib.suppress(OSError):
                 aside.unlink()
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, default=str))
+
+
+text_or_json = click.option(
+    "--format", type=click.Choice(["text", "json"], case_sensitive=False), default="text", show_default=True
+)

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pytest_kbench.cli.format_flag import text_or_json
-from pytest_kbench.cli.printing import print_json
+from pytest_kbench.cli.output import print_json, text_or_json
 from pytest_kbench.system.text import printable
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from pytest_kbench.cli.passing import passed_to_pytest
+from pytest_kbench.cli.arguments import passed_to_pytest
 from pytest_kbench.records.status import ERRORS
 from pytest_kbench.system.text import printable
 

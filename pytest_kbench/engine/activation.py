@@ -5,15 +5,14 @@ import threading
 
 import pytest
 
-from pytest_kbench.engine import builtins
+from pytest_kbench.engine import catalog
 from pytest_kbench.engine.catalog import merged
 from pytest_kbench.engine.collection import Collection
 from pytest_kbench.engine.config import given_options, parse_settings, refuse_rootdir_trap
 from pytest_kbench.engine.execution import Execution
-from pytest_kbench.engine.interrupts import INTERRUPTS, Interrupts
+from pytest_kbench.engine.interrupts import INTERRUPTS, Controller, Interrupts, Worker
 from pytest_kbench.engine.plan import Plan
 from pytest_kbench.engine.state import Engine, usage_errors
-from pytest_kbench.engine.workers import Controller, Worker
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.runs.store import RunDirectory
 
@@ -57,9 +56,9 @@ def receive_plan(engine: Engine, text: str) -> None:
 
 class _Builtins:
     # Last in line, so that a project can replace a built-in name.
-    pytest_kbench_benchmarks = staticmethod(pytest.hookimpl(trylast=True)(builtins.pytest_kbench_benchmarks))
-    pytest_kbench_harnesses = staticmethod(pytest.hookimpl(trylast=True)(builtins.pytest_kbench_harnesses))
-    pytest_kbench_sandboxes = staticmethod(pytest.hookimpl(trylast=True)(builtins.pytest_kbench_sandboxes))
+    pytest_kbench_benchmarks = staticmethod(pytest.hookimpl(trylast=True)(catalog.pytest_kbench_benchmarks))
+    pytest_kbench_harnesses = staticmethod(pytest.hookimpl(trylast=True)(catalog.pytest_kbench_harnesses))
+    pytest_kbench_sandboxes = staticmethod(pytest.hookimpl(trylast=True)(catalog.pytest_kbench_sandboxes))
 
 
 def _engine_for(config: pytest.Config) -> Engine:

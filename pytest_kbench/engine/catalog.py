@@ -9,13 +9,54 @@ from typing import Any
 
 import pytest
 
-from pytest_kbench.engine import builtins
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.records.benchmark import Benchmark
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.harness import Harness, HarnessInfo
 from pytest_kbench.records.sandbox import SandboxProvider
 from pytest_kbench.records.settings import Settings
+
+OTHER_OPTION_OWNERS = ("adapter", "container", "gateway", "judge", "kode", "price", "replay", "runner")
+"""Prefixes of `--kbench-option` keys that are not the name of a benchmark, harness or sandbox."""
+
+FOLDER_HARNESSES = {
+    "adapter.manifest.json": "pytest_kbench.harnesses.adapter.harness:Adapter",
+    "runner.sh": "pytest_kbench.harnesses.runner:Runner",
+}
+"""By the file that marks the folder, first match first. These take the settings and the folder."""
+
+
+def pytest_kbench_benchmarks() -> Mapping[str, str]:
+    return {
+        "swe": "pytest_kbench.benchmarks.swe.benchmark:Swe",
+        "tb2": "pytest_kbench.benchmarks.tb2.benchmark:Tb2",
+        "tau": "pytest_kbench.benchmarks.tau:Tau",
+        "sae": "pytest_kbench.benchmarks.sae:Sae",
+        "scenarios": "pytest_kbench.benchmarks.scenarios.benchmark:Scenarios",
+    }
+
+
+def pytest_kbench_harnesses() -> Mapping[str, str]:
+    return {
+        "oracle": "pytest_kbench.harnesses.controls:Oracle",
+        "nop": "pytest_kbench.harnesses.controls:Nop",
+        "builtin": "pytest_kbench.harnesses.builtin:Builtin",
+        "codex": "pytest_kbench.harnesses.agent_clis:Codex",
+        "claude-code": "pytest_kbench.harnesses.agent_clis:ClaudeCode",
+        "gemini-cli": "pytest_kbench.harnesses.agent_clis:GeminiCli",
+        "kode-agent-sdk": "pytest_kbench.harnesses.kode:Kode",
+        "command": "pytest_kbench.harnesses.command:RunCommand",
+    }
+
+
+def pytest_kbench_sandboxes() -> Mapping[str, str]:
+    return {
+        "local": "pytest_kbench.sandboxes.local:Local",
+        "bwrap": "pytest_kbench.sandboxes.bwrap:Bwrap",
+        "docker": "pytest_kbench.sandboxes.container:Docker",
+        "podman": "pytest_kbench.sandboxes.container:Podman",
+        "harbor": "pytest_kbench.sandboxes.harbor:Harbor",
+    }
 
 
 def merged(answers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -41,7 +82,7 @@ class Catalog:
     def check_option_owners(self) -> None:
         owners = [
             *(name for names in self._factories.values() for name in names),
-            *builtins.OTHER_OPTION_OWNERS,
+            *OTHER_OPTION_OWNERS,
         ]
         for key in self._settings.options:
             if (owner := key.partition(".")[0]) not in owners:
@@ -85,12 +126,12 @@ class Catalog:
         return self._made[kind, name]
 
     def _from_folder(self, path: Path) -> Any:
-        folder = path.parent if path.name in builtins.FOLDER_HARNESSES else path
-        for marker, factory in builtins.FOLDER_HARNESSES.items():
+        folder = path.parent if path.name in FOLDER_HARNESSES else path
+        for marker, factory in FOLDER_HARNESSES.items():
             if (folder / marker).is_file() and (folder == path or path.name == marker):
                 return pkgutil.resolve_name(factory)(self._settings, folder)
         problem = "is not a folder with" if path.exists() else "does not exist. Give a folder with"
-        raise UsageError(f"--kbench-harness: {path} {problem} {' or '.join(builtins.FOLDER_HARNESSES)}.")
+        raise UsageError(f"--kbench-harness: {path} {problem} {' or '.join(FOLDER_HARNESSES)}.")
 
     def _imported(self, name: str) -> object:
         from pytest_kbench.harnesses.function import environment

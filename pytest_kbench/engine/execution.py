@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import json
 import os
+import stat
 from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
 from pytest_kbench.engine.agent import Agent
-from pytest_kbench.engine.captured import shorten_captured_output
-from pytest_kbench.engine.conclusion import conclude
 from pytest_kbench.engine.interrupts import INTERRUPTS
 from pytest_kbench.engine.plan import PYTHON
 from pytest_kbench.engine.resume import after_errors
 from pytest_kbench.engine.state import SLOT, Engine
-from pytest_kbench.engine.trial import RunningTrial
+from pytest_kbench.engine.trial import RunningTrial, conclude
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.records.benchmark import Instance
 from pytest_kbench.records.errors import NotStarted, TrialError
@@ -26,6 +25,22 @@ from pytest_kbench.records.sandbox import SandboxProvider
 from pytest_kbench.records.status import ERRORS
 from pytest_kbench.system.secrets import Redactor
 from pytest_kbench.system.text import printable
+
+LONGEST_CAPTURE = 2**20
+"""Bytes of each stream. The controller keeps them until the session ends."""
+
+
+def shorten_captured_output() -> None:
+    """Keep the start and the end of pytest's two capture files, which it is about to read whole."""
+    half = LONGEST_CAPTURE // 2
+    for descriptor in (1, 2):
+        status = os.fstat(descriptor)
+        if status.st_size > LONGEST_CAPTURE and stat.S_ISREG(status.st_mode) and not status.st_nlink:
+            end = os.pread(descriptor, half, status.st_size - half)
+            os.ftruncate(descriptor, half)
+            os.lseek(descriptor, half, os.SEEK_SET)
+            os.write(descriptor, b"\n[%d bytes left out]\n%b" % (status.st_size - LONGEST_CAPTURE, end))
+
 
 RESULT: pytest.StashKey[Result] = pytest.StashKey()
 NOT_STARTED: pytest.StashKey[str] = pytest.StashKey()

@@ -6,7 +6,6 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_kbench.engine.conclusion import conclude
 from pytest_kbench.engine.execution import (
     NOT_STARTED,
     REDACTOR,
@@ -18,7 +17,7 @@ from pytest_kbench.engine.execution import (
 )
 from pytest_kbench.engine.plan import PlannedRun
 from pytest_kbench.engine.state import Engine
-from pytest_kbench.engine.trial import RunningTrial
+from pytest_kbench.engine.trial import RunningTrial, conclude
 from pytest_kbench.records.benchmark import Instance
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError
 from pytest_kbench.records.harness import Harness

@@ -12,10 +12,9 @@ import pytest
 
 from pytest_kbench.engine import resume
 from pytest_kbench.engine.closing import Ending, close_runs
-from pytest_kbench.engine.durations import Durations
 from pytest_kbench.engine.plan import PlannedRun
-from pytest_kbench.engine.preflight import Preflight
-from pytest_kbench.engine.refusals import refuse_bad_plan, refuse_bad_selection
+from pytest_kbench.engine.preflight import Preflight, refuse_bad_plan, refuse_bad_selection
+from pytest_kbench.engine.scheduling import Durations
 from pytest_kbench.engine.state import Engine, usage_errors
 from pytest_kbench.engine.terminal import Terminal
 from pytest_kbench.records.base import timestamp
@@ -27,7 +26,7 @@ from pytest_kbench.system.scratch import sweep
 from pytest_kbench.system.text import tail
 
 if TYPE_CHECKING:
-    from pytest_kbench.engine.gating import Gates
+    from pytest_kbench.engine.closing import Gates
 
 PROVIDER_ERRORS_TO_STOP = 5
 """In a row. By then the key or the provider is down, and the rest would fail too."""
@@ -99,7 +98,7 @@ class Recorder:
                 return
             settings = engine.settings
             if settings.min_pass_rate is not None or settings.baseline or settings.stop_early:
-                from pytest_kbench.engine.gating import Gates
+                from pytest_kbench.engine.closing import Gates
 
                 # Stopping early would leave ordinary tests unrun.
                 stop_early = settings.stop_early and not engine.plan.ordinary_tests

@@ -22,7 +22,7 @@ from pytest_kbench.records.errors import KbenchError, TrialError, UsageError
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.selection import select
 from pytest_kbench.runs.store import DEFAULT_RUNS, trial_path
-from pytest_kbench.system.folders import cache_dir, samples_dir
+from pytest_kbench.system.files import cache_dir, samples_dir
 from pytest_kbench.system.secrets import Redactor
 
 if TYPE_CHECKING:

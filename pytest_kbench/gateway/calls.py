@@ -6,8 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pytest_kbench.providers.access import Upstream
-from pytest_kbench.providers.catalog import WireName
+from pytest_kbench.providers.access import Upstream, WireName
 from pytest_kbench.providers.wires import WIRES, model_and_stream, wire_of
 from pytest_kbench.providers.wires.shapes import MALFORMED, Json, Message, Prompt
 from pytest_kbench.records.base import timestamp

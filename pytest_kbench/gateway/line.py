@@ -11,7 +11,7 @@ from pytest_kbench.gateway.blame import Blame
 from pytest_kbench.gateway.calls import AGENT, Call
 from pytest_kbench.gateway.forwarding import Forwarding, without_usage_event
 from pytest_kbench.gateway.replay.player import Divergence, Replayer
-from pytest_kbench.gateway.replay.recorder import Recorder
+from pytest_kbench.gateway.replay.recording import Recorder
 from pytest_kbench.gateway.settling import Ending, Traffic
 from pytest_kbench.gateway.tracing import Tracer
 from pytest_kbench.providers.failures import REFUSAL_HEADER, Failure

@@ -22,7 +22,7 @@ from pytest_kbench.system.secrets import Redactor
 if TYPE_CHECKING:
     from pytest_kbench.gateway.line import Line
     from pytest_kbench.gateway.replay.player import Replayer
-    from pytest_kbench.gateway.replay.recorder import Recorder, Tape
+    from pytest_kbench.gateway.replay.recording import Recorder, Tape
     from pytest_kbench.gateway.server import Gateway
 
 GRACE_S = 3.0
@@ -197,7 +197,7 @@ class ModelLink:
     def _load_tape(self, path: Path) -> None:
         from pytest_kbench.gateway.replay.masking import own_patterns
         from pytest_kbench.gateway.replay.player import Replayer
-        from pytest_kbench.gateway.replay.recorder import Recorder, Tape
+        from pytest_kbench.gateway.replay.recording import Recorder, Tape
 
         self._redactor.add_environment(self._routes.variables)
         self._tape = Tape(path, own_patterns(self._settings.options), self._redactor)

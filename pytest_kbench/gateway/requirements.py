@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from pytest_kbench.gateway.routes import Routes
-from pytest_kbench.providers.access import RECORDED_PROVIDERS, missing_key
-from pytest_kbench.providers.catalog import PROVIDERS
+from pytest_kbench.providers.access import PROVIDERS, RECORDED_PROVIDERS, missing_key
 from pytest_kbench.providers.prices import Prices, unknown_price
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.harness import HarnessInfo

@@ -5,15 +5,16 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pytest_kbench.providers.access import (
+    PROVIDERS,
     Upstream,
     client_wire,
     configured_providers,
     find_upstream,
     missing_key,
     provider_variables,
+    split_model,
     with_keys,
 )
-from pytest_kbench.providers.catalog import PROVIDERS, split_model
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.harness import HarnessInfo
 from pytest_kbench.records.settings import Settings

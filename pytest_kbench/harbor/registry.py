@@ -1,21 +1,154 @@
 """Harbor datasets by path, by official name, or by their name in a registry file."""
 
+import contextlib
+import hashlib
 import importlib.util
 import json
 import os
 import re
+import shutil
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Literal
+from pathlib import Path, PurePosixPath
+from typing import Annotated, BinaryIO, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pytest_kbench.harbor.checkout import checkout
 from pytest_kbench.harbor.task import HarborTask, read_task, task_folders
 from pytest_kbench.records.errors import UsageError, choices, field_problems
+from pytest_kbench.records.sandbox import Command
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.files import cache_dir, folder_name, locked
+from pytest_kbench.system.process import run_process
+from pytest_kbench.system.secrets import without_password
+from pytest_kbench.system.text import printable, tail
+
+DOWNLOAD_TIMEOUT_S = 3600
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+# A git hook that runs pytest has these set, and they would point our commands at the user's repository.
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
+
+
+def checkout(dataset: str, url: str, commit: str, folders: Sequence[str]) -> Path:
+    """The root of a cached tree that holds at least `folders`. It exists only when whole."""
+    folders = sorted({str(PurePosixPath(folder)) for folder in folders})
+    key = hashlib.sha256(repr((url, commit, folders)).encode()).hexdigest()[:16]
+    tree = cache_dir() / "datasets" / f"{folder_name(dataset.replace('@', '-'))}-{key}"
+    if tree.is_dir():
+        return tree
+    aside = Path(f"{tree}.partial")
+    try:
+        with locked(Path(f"{tree}.lock")):
+            if not tree.is_dir():
+                shutil.rmtree(aside, ignore_errors=True)
+                aside.mkdir()
+                try:
+                    _download(dataset, url, commit, folders, aside)
+                    aside.rename(tree)
+                finally:
+                    shutil.rmtree(aside, ignore_errors=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot store {dataset} in {tree.parent}: {error.strerror}. KBENCH_CACHE_DIR names another folder."
+        ) from error
+    return tree
+
+
+def _download(dataset: str, url: str, commit: str, folders: Sequence[str], tree: Path) -> None:
+    if not shutil.which("git"):
+        raise UsageError(f"{dataset} is downloaded with git, which is not installed.")
+    source = printable(f"{without_password(url)} at {commit[:12]}")
+    environment = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+    environment["GIT_TERMINAL_PROMPT"] = "0"
+    with _terminal() as terminal:
+        terminal.write(f"kbench: downloading {printable(dataset)} from {source}, once\n".encode())
+
+        def show(progress: bytes) -> None:
+            if terminal.isatty():
+                terminal.write(progress)
+
+        def git(*arguments: str, stdin: str = "") -> None:
+            argv = ["git", "-c", "core.autocrlf=false", "-c", "advice.detachedHead=false", *arguments]
+            command = Command(
+                argv, DOWNLOAD_TIMEOUT_S, str(tree), stdin=stdin.encode(), merge_stderr=True, on_stdout=show
+            )
+            done = run_process(command, base_env=environment)
+            if done.exit_code:
+                said = (
+                    f"no end after {DOWNLOAD_TIMEOUT_S} s" if done.timed_out else tail(done.stdout, lines=4)
+                )
+                raise UsageError(
+                    f"cannot download {dataset} from {source}:\n{printable(without_password(said))}"
+                )
+
+        git("init", "--quiet")
+        git("remote", "add", "origin", url)
+        is_whole = "." in folders
+        if not is_whole:
+            git("sparse-checkout", "init", "--cone")  # `set` has --cone only from git 2.35
+            git("sparse-checkout", "set", "--stdin", stdin="\n".join(folders))
+        only_needed = () if is_whole else ("--filter=blob:none",)
+        git("fetch", "--progress", "--depth=1", "--no-tags", *only_needed, "origin", commit)
+        git("checkout", "--progress", "FETCH_HEAD")
+        if pointer := _lfs_pointer(tree):
+            if not shutil.which("git-lfs"):
+                raise UsageError(f"{dataset} keeps {pointer} in Git LFS. Install git-lfs and run again.")
+            git("lfs", "install", "--local")
+            git("lfs", "pull")
+    shutil.rmtree(tree / ".git")
+
+
+def _lfs_pointer(tree: Path) -> Path | None:
+    """A file that stands for content kept in Git LFS, if there is one."""
+    for rules in tree.rglob(".gitattributes"):
+        if rules.is_file() and b"filter=lfs" in rules.read_bytes():
+            for file in rules.parent.rglob("*"):
+                if (
+                    file.is_file()
+                    and file.stat().st_size < 1024
+                    and file.read_bytes().startswith(_LFS_POINTER)
+                ):
+                    return file.relative_to(tree)
+    return None
+
+
+@contextlib.contextmanager
+def _terminal() -> Iterator[BinaryIO]:
+    """The user's terminal, past pytest's capture, or else standard error."""
+    try:
+        descriptor = os.open("/dev/tty", os.O_WRONLY | os.O_NOCTTY)
+    except OSError:
+        descriptor = os.dup((sys.__stderr__ or sys.stderr).fileno())
+    with open(descriptor, "wb", buffering=0) as terminal:
+        yield terminal
+
+
+_TIMEOUT_S = 3600
+
+
+def download_with_harbor(name: str, settings: Settings) -> Path:
+    """A folder of tasks. `harbor.repo` names a git registry in place of Harbor's hosted one."""
+    repo = settings.options.get("harbor.repo")
+    folder = cache_dir() / "datasets" / "harbor" / folder_name(f"{name} {repo or ''}")
+    with locked(Path(f"{folder}.lock")):
+        if not folder.is_dir():
+            print(printable(f"kbench: downloading {name} with Harbor"), file=sys.stderr)
+            shutil.rmtree(aside := Path(f"{folder}.partial"), ignore_errors=True)
+            argv = [sys.executable, "-Pc", "from harbor.cli.main import app; app()", "dataset", "download"]
+            argv += [f"--output-dir={aside}", *([f"--repo={repo}"] if repo else []), "--", name]
+            command = Command(argv, _TIMEOUT_S, env={"HARBOR_TELEMETRY": "0"}, merge_stderr=True)
+            done = run_process(command, base_env=os.environ)
+            if done.exit_code or not (task := next(aside.glob("*/*/task.toml"), None)):
+                said = printable(tail(done.stdout, lines=4))
+                raise UsageError(
+                    f"--kbench-dataset: {name!r} is no folder, and Harbor cannot get it:\n{said}"
+                )
+            task.parents[1].rename(folder)
+            shutil.rmtree(aside)
+    return folder
+
 
 LARGEST_REGISTRY = 256 * 2**20
 
@@ -93,8 +226,6 @@ def open_dataset(dataset: str, settings: Settings, owner: str = "tb2") -> Harbor
             name=name, kind="official", tasks=tasks, paths=(folder,), digest=f"git:{pin.commit}"
         )
     if importlib.util.find_spec("harbor"):
-        from pytest_kbench.harbor.datasets import download_with_harbor
-
         return _from_folder(dataset, download_with_harbor(dataset, settings), published=True)
     known = dict.fromkeys(["sample", *entries, *_OFFICIAL])
     raise UsageError(

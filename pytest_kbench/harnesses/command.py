@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_kbench.gateway.otlp.receiver import Collector, Inbox
-from pytest_kbench.providers.access import provider_variables
-from pytest_kbench.providers.catalog import PROVIDERS
+from pytest_kbench.providers.access import PROVIDERS, provider_variables
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome

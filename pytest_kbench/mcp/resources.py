@@ -11,8 +11,7 @@ from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
 from pytest_kbench.checks.rubric import named_file, read_rubric
-from pytest_kbench.mcp.bounds import inside, is_inside, judge_files, runs_of
-from pytest_kbench.mcp.refusals import Refusal, envelope, refusing_as
+from pytest_kbench.mcp.refusals import Refusal, envelope, inside, is_inside, judge_files, refusing_as, runs_of
 from pytest_kbench.mcp.summaries import run_uri, summary_of
 from pytest_kbench.project.evaluation import default_folder, scenario_files
 from pytest_kbench.records.errors import UsageError, choices

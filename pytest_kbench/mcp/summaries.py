@@ -4,8 +4,7 @@ from collections import Counter
 from datetime import datetime
 from urllib.parse import quote
 
-from pytest_kbench.mcp.bounds import runs_of
-from pytest_kbench.mcp.refusals import Answer
+from pytest_kbench.mcp.refusals import Answer, runs_of
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.status import ERRORS
 from pytest_kbench.runs.summary import summarize

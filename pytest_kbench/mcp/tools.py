@@ -12,9 +12,17 @@ from anyio.to_thread import run_sync
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from pytest_kbench.mcp.bounds import inside, is_inside, runs_of, scenarios_at, wholly_inside
 from pytest_kbench.mcp.children import KBENCH, Children, Progress
-from pytest_kbench.mcp.refusals import Answer, Refusal, refusing_as
+from pytest_kbench.mcp.refusals import (
+    Answer,
+    Refusal,
+    inside,
+    is_inside,
+    refusing_as,
+    runs_of,
+    scenarios_at,
+    wholly_inside,
+)
 from pytest_kbench.mcp.summaries import MOST_LISTED, summary_of
 from pytest_kbench.project.analysis import analyze_trials
 from pytest_kbench.project.evaluation import PAGES, trial_options, write_page

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.engine.builtins import pytest_kbench_harnesses
+from pytest_kbench.engine.catalog import pytest_kbench_harnesses
 from pytest_kbench.harnesses.adapter.manifest import MANIFEST, MODE_OF, SCHEMA, capabilities
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.harness import Mode

@@ -15,13 +15,18 @@ from typing import Any
 import pytest_kbench
 from pytest_kbench.benchmarks.scenarios.suite import Suite, load_suite
 from pytest_kbench.checks.judge import DEFAULT_MODELS, judge_model
-from pytest_kbench.engine.builtins import pytest_kbench_sandboxes
+from pytest_kbench.engine.catalog import pytest_kbench_sandboxes
 from pytest_kbench.project import descriptors
 from pytest_kbench.project.evaluation import NoScenarios, scenario_folder
 from pytest_kbench.project.judge_settings import judge_access, project_settings
 from pytest_kbench.project.traced_call import traced_call
-from pytest_kbench.providers.access import direct_access, provider_variables, with_keys
-from pytest_kbench.providers.catalog import PROVIDERS, split_model
+from pytest_kbench.providers.access import (
+    PROVIDERS,
+    direct_access,
+    provider_variables,
+    split_model,
+    with_keys,
+)
 from pytest_kbench.providers.scripted import ScriptedModel
 from pytest_kbench.records.errors import KbenchError, UsageError
 from pytest_kbench.records.settings import Settings

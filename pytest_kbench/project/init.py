@@ -13,8 +13,7 @@ from pytest_kbench.project.evaluation import default_folder, scenario_files
 from pytest_kbench.providers.access import configured_providers
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.store import DEFAULT_RUNS
-from pytest_kbench.system.files import write_atomically
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir, write_atomically
 
 _SCHEMA = "scenario.schema.json"
 _FOR_EDITORS = f"# yaml-language-server: $schema=../{_SCHEMA}\n"

@@ -8,8 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_kbench.providers.access import find_upstream
-from pytest_kbench.providers.catalog import PROVIDERS, split_model
+from pytest_kbench.providers.access import PROVIDERS, find_upstream, split_model
 from pytest_kbench.providers.client import complete
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pytest_kbench.providers.access import Access, Upstream
-from pytest_kbench.providers.catalog import PROVIDERS
+from pytest_kbench.providers.access import PROVIDERS, Access, Upstream
 from pytest_kbench.providers.failures import REFUSAL_HEADER, Failure
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.providers.retries import Retries

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import Usage
-from pytest_kbench.system.files import folder_name, write_json
-from pytest_kbench.system.folders import cache_dir
+from pytest_kbench.system.files import cache_dir, folder_name, write_json
 
 _PREFIX = "price."
 _PRICED_AS = {"gemini": "google", "glm": "zhipuai"}

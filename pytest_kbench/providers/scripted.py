@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
-from pytest_kbench.providers.catalog import PROVIDERS, WireName, split_model
+from pytest_kbench.providers.access import PROVIDERS, WireName, split_model
 from pytest_kbench.providers.loopback import Exchange, LoopbackServer
 from pytest_kbench.providers.wires import WIRES, model_and_stream, server_events, wire_of
 from pytest_kbench.providers.wires.shapes import MALFORMED, Answer, Json

@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports import document, figures, overview
-from pytest_kbench.reports.blocks import Block, Lines, Table
+from pytest_kbench.reports.blocks import Block, Lines, Table, markdown_text, terminal_lines, terminal_text
 from pytest_kbench.reports.html import html_parts
-from pytest_kbench.reports.markdown import markdown_text
 from pytest_kbench.reports.report import build_report, json_text, read_run
-from pytest_kbench.reports.terminal import terminal_lines, terminal_text
 from pytest_kbench.reports.verdict import Decision, decide
 from pytest_kbench.runs import listing
 from pytest_kbench.runs.audit import read_audit

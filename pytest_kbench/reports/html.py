@@ -17,8 +17,8 @@ from typing import Any
 
 from pytest_kbench.records.result import FileRef, Result
 from pytest_kbench.reports import document, figures, overview
+from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.report import build_report
-from pytest_kbench.reports.terminal import one_line
 from pytest_kbench.runs.audit import Audit
 from pytest_kbench.runs.store import RunDirectory
 

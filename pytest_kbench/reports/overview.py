@@ -6,11 +6,13 @@ from typing import Any
 
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.reports import figures
-from pytest_kbench.reports.blocks import Block, Heading, Lines, Table
+from pytest_kbench.reports.blocks import Block, Heading, Lines, Table, terminal_lines
 from pytest_kbench.reports.figures import counted, percent, points
-from pytest_kbench.runs.compare import some_of
-from pytest_kbench.runs.paired import p_text
+from pytest_kbench.runs.compare import compare_with_first, some_of
+from pytest_kbench.runs.listing import read_scorecard
 from pytest_kbench.runs.scorecard import own_score
+from pytest_kbench.runs.statistics import p_text
+from pytest_kbench.runs.store import RunDirectory
 
 Json = Mapping[str, Any]
 
@@ -157,3 +159,26 @@ def _change(change: Json) -> str:
     before, after = change["before"], change["after"]
     tries = f" ({before[0]}/{before[1]} → {after[0]}/{after[1]})" if max(before[1], after[1]) > 1 else ""
     return f"{change['instanceId']}{tries}"
+
+
+def closing_lines(runs: Sequence[tuple[RunDirectory, Mapping[str, Any]]]) -> list[str]:
+    """`runs` pairs each run with its summary."""
+    names = run_names([run.info for run, _ in runs])
+    summaries = [summary for _, summary in runs]
+    blocks = score_blocks(names, summaries, [run_notes(run.info, s) for run, s in runs])
+    blocks.append(Lines(shared_notes(names, list(map(_repeatability, summaries)), "attempts")))
+    if len(runs) > 1:
+        cards = [read_scorecard(run) for run, _ in runs]
+        for comparison in compare_with_first(cards, names):
+            blocks += comparison_blocks(comparison, most=5)
+    return terminal_lines(blocks)
+
+
+def _repeatability(summary: Mapping[str, Any]) -> list[str]:
+    k = len(summary["passAtK"])
+    if k < 2:
+        return []
+    any_of, all_of = percent(summary["passAtK"][str(k)]), percent(summary["passHatK"][str(k)])
+    whole, scored = summary["instancesAtK"][str(k)], summary["instancesAtK"]["1"]
+    part = f" (on the {whole} of {scored} instances with {k} scored attempts)" if whole < scored else ""
+    return [f"pass@{k} {any_of}, pass^{k} {all_of}{part}, {len(summary['flaky'])} flaky"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.overview import run_names
-from pytest_kbench.reports.terminal import one_line
 from pytest_kbench.runs.gate import EXIT_CODES, Gate, overall
 from pytest_kbench.runs.store import RunDirectory
 

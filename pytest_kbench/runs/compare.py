@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs import paired
+from pytest_kbench.runs import statistics
 from pytest_kbench.runs.scorecard import Scorecard
 
 
@@ -35,7 +35,7 @@ def compare(before: Scorecard, after: Scorecard, names: Sequence[str]) -> dict[s
             f"the second {some_of(new)}."
         )
     pairs = Counter((a.tries, b.tries) for a, b in common.values())
-    difference, p_value = paired.mean_difference(pairs), paired.change_p_value(pairs)
+    difference, p_value = statistics.mean_difference(pairs), statistics.change_p_value(pairs)
     changes: dict[str, list[dict[str, Any]]] = {"fixed": [], "broken": []}
     for name, (a, b) in common.items():
         if gain := b.passed * a.scored - a.passed * b.scored:
@@ -50,10 +50,10 @@ def compare(before: Scorecard, after: Scorecard, names: Sequence[str]) -> dict[s
         "instances": len(common),
         "passRate": _means((a.passed / a.scored, b.passed / b.scored) for a, b in common.values()),
         "difference": difference,
-        "interval": list(paired.difference_interval(pairs)),
+        "interval": list(statistics.difference_interval(pairs)),
         "pValue": p_value,
-        "verdict": "unclear" if p_value > paired.ALPHA else "better" if difference > 0 else "worse",
-        "smallestDetectable": paired.smallest_detectable(pairs),
+        "verdict": "unclear" if p_value > statistics.ALPHA else "better" if difference > 0 else "worse",
+        "smallestDetectable": statistics.smallest_detectable(pairs),
         **changes,
         "costUsd": _means((a.cost_usd, b.cost_usd) for a, b in common.values()),
         "agentMs": _means((a.agent_ms, b.agent_ms) for a, b in common.values()),

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs import paired
+from pytest_kbench.runs import statistics
 from pytest_kbench.runs.baseline import baseline_for
 from pytest_kbench.runs.compare import differing_conditions, some_of
 from pytest_kbench.runs.listing import read_scorecard
@@ -110,7 +110,7 @@ class Gate:
                 f"{new} of the run's {len(card.instances)} instances have no score in the baseline"
             )
         all_failing = Counter((before, (0, after[1])) for before, after in pairs.elements())
-        if paired.drop_p_value(all_failing) > paired.ALPHA:
+        if statistics.drop_p_value(all_failing) > statistics.ALPHA:
             warnings.append(
                 "this baseline cannot fail any run: that takes at least 5 instances that passed in it. "
                 "Add instances, or gate on a minimum pass rate"
@@ -144,29 +144,29 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
     if not seen:
         return Finding("undecided", "no instance of the baseline was scored")
     unknown = sum(score.errors + score.missing for score in common.values())
-    worst = paired.drop_p_value(_pairs(card, baseline, unknown_pass=False))
-    best = paired.drop_p_value(_pairs(card, baseline, unknown_pass=True)) if unknown else worst
+    worst = statistics.drop_p_value(_pairs(card, baseline, unknown_pass=False))
+    best = statistics.drop_p_value(_pairs(card, baseline, unknown_pass=True)) if unknown else worst
     broken = [
         name
         for name, score in sorted(common.items())
         if score.passed * known[name].scored < known[name].passed * score.scored
     ]
     change = (
-        f"{100 * paired.mean_difference(seen):+z.1f} points from the baseline, with {len(broken)} of "
+        f"{100 * statistics.mean_difference(seen):+z.1f} points from the baseline, with {len(broken)} of "
         f"{seen.total()} instances worse" + f" ({some_of(broken)})" * bool(broken)
     )
     whatever = f", whatever {_unknown(unknown)} would give" if unknown else ""
-    if worst > paired.ALPHA:
-        p_value = paired.p_text(worst, "≥" if unknown else "=")
+    if worst > statistics.ALPHA:
+        p_value = statistics.p_text(worst, "≥" if unknown else "=")
         return Finding("passed", f"{change}: no regression beyond noise ({p_value}{whatever})")
-    if best <= paired.ALPHA:
-        p_value = paired.p_text(best, "≤" if unknown else "=")
+    if best <= statistics.ALPHA:
+        p_value = statistics.p_text(best, "≤" if unknown else "=")
         return Finding("failed", f"{change}: a regression that noise does not explain ({p_value}{whatever})")
     return Finding("undecided", f"{change}; {_unknown(unknown)} could decide whether it is a regression")
 
 
-def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> paired.Pairs:
-    pairs: paired.Pairs = Counter()
+def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> statistics.Pairs:
+    pairs: statistics.Pairs = Counter()
     for name, after in card.instances.items():
         before, unknown = baseline.instances.get(name), after.errors + after.missing
         if before and before.scored and after.scored + unknown:

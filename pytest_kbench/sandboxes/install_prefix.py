@@ -16,8 +16,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_kbench.sandboxes.host_programs import BASE_PYTHON
-from pytest_kbench.system.folders import cache_dir
+from pytest_kbench.sandboxes.host import BASE_PYTHON
+from pytest_kbench.system.files import cache_dir
 from pytest_kbench.system.scratch import scratch_folder
 
 _VERSION = f"python{sys.version_info.major}.{sys.version_info.minor}"

@@ -20,7 +20,7 @@ from pytest_kbench.records.sandbox import (
     SandboxSpec,
 )
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.sandboxes.host_settings import host_settings
+from pytest_kbench.sandboxes.host import host_settings
 from pytest_kbench.sandboxes.install_prefix import Prefixes, package_view, prefix_variables
 from pytest_kbench.sandboxes.transfer import closing, copy_faults, copy_in, copy_out
 from pytest_kbench.system.process import Family

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Runtime
-from pytest_kbench.sandboxes.host_programs import BASE_PYTHON, real_program
-from pytest_kbench.system.files import locked
-from pytest_kbench.system.folders import cache_dir
+from pytest_kbench.sandboxes.host import BASE_PYTHON, real_program
+from pytest_kbench.system.files import cache_dir, locked
 from pytest_kbench.system.process import run_process
 
 MOUNTED_AT = "/.kbench/runtimes"

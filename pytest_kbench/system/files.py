@@ -9,8 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pydantic_core
+
+from pytest_kbench.records.errors import UsageError
 
 LEAST_ROOM = 8 * 2**20
 """With less free space than this, a disk counts as full."""
@@ -112,3 +115,34 @@ def _files_below(path: Path) -> Iterator[tuple[str, str]]:
         for name in sorted(set(files) - _NEVER_HASHED):
             if os.path.isfile(file := os.path.join(folder, name)):
                 yield file[len(str(path)) :], file
+
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def samples_dir() -> Path:
+    """The sample datasets: inside an installed wheel, or beside the package in a checkout."""
+    checkout = _PACKAGE.parent / "benchmarks"
+    shipped = _PACKAGE / "sample_data"
+    return shipped if shipped.is_dir() else checkout
+
+
+def cache_dir() -> Path:
+    """Downloaded datasets and prepared programs. Safe to delete."""
+    if chosen := os.environ.get("KBENCH_CACHE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kbench"
+
+
+def read_json_file(file: Path, *, most_mib: int) -> Any:
+    """Every problem is a `UsageError` that names the file."""
+    try:
+        with open(file, "rb") as content:
+            data = content.read((most_mib << 20) + 1)
+        if len(data) > most_mib << 20:
+            raise UsageError(f"{file} is larger than the limit of {most_mib} MiB.")
+        return json.loads(data)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not JSON: {error}.") from error

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir
 from tests.support.harbor_tasks import run_tasks, write_task
 
 SAMPLES = samples_dir() / "tb2"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_kbench.harnesses.adapter.report import Report, last_object, parse_report
-from pytest_kbench.harnesses.runner_trajectory import Trajectory
+from pytest_kbench.harnesses.adapter.outcome import Report, last_object, parse_report
+from pytest_kbench.harnesses.runner import Trajectory
 from pytest_kbench.records.outcome import ToolCall
 
 OK = {"ok": True, "status": "ok", "elapsedMs": 0}

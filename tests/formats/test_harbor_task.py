@@ -4,8 +4,7 @@ import random
 import pytest
 
 from pytest_kbench.harbor.dockerfile import Copy, read_plain
-from pytest_kbench.harbor.task import read_task, task_folders
-from pytest_kbench.harbor.task_files import script_folder
+from pytest_kbench.harbor.task import read_task, script_folder, task_folders
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.sandbox import OFFLINE, PUBLIC, Network
 from pytest_kbench.records.settings import Settings

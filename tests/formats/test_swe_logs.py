@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from pytest_kbench.benchmarks.swe.logs import PARSERS
-from pytest_kbench.benchmarks.swe.report import END, EXIT_CODE, START, read_report
+from pytest_kbench.benchmarks.swe.logs import END, EXIT_CODE, PARSERS, START, read_report
 from pytest_kbench.benchmarks.swe.scripts import PARSER_OF_REPO
 from tests.support.swe import official_report, swebench
 

@@ -8,10 +8,9 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from pytest_kbench.gateway.otlp.export import read_export
 from pytest_kbench.gateway.otlp.merge import traced_by, with_spans
 from pytest_kbench.gateway.otlp.receiver import MOST_BYTES, Collector
-from pytest_kbench.gateway.otlp.spans import read_span_file
+from pytest_kbench.gateway.otlp.spans import read_export, read_span_file
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.outcome import Outcome
 from tests.support.scenarios import span

@@ -5,7 +5,6 @@ import pytest
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import DatasetInfo
-from pytest_kbench.reports.closing import closing_lines
 from pytest_kbench.reports.functions import (
     compare_runs,
     make_baseline,
@@ -14,6 +13,7 @@ from pytest_kbench.reports.functions import (
     report,
     stored_runs,
 )
+from pytest_kbench.reports.overview import closing_lines
 from tests.support.outside import shared_data
 from tests.support.runs import numbered, write_run
 from tests.support.toy import toy_project

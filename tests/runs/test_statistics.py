@@ -9,7 +9,7 @@ from statsmodels.regression.linear_model import OLS
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import proportion_confint
 
-from pytest_kbench.runs import paired
+from pytest_kbench.runs import statistics
 from pytest_kbench.runs.statistics import pass_interval, percentile
 from pytest_kbench.runs.summary import summarize
 from tests.support.outside import shared_data
@@ -86,8 +86,8 @@ def test_percentiles_are_numpys():
 def test_one_attempt_is_mcnemars_exact_test(broken, fixed):
     pairs = one_attempt(broken, fixed, 20)
     one_sided = stats.binomtest(fixed, broken + fixed, alternative="less").pvalue
-    assert paired.drop_p_value(pairs) == pytest.approx(one_sided)
-    assert paired.change_p_value(pairs) == pytest.approx(mcnemar([[20, broken], [fixed, 0]]).pvalue)
+    assert statistics.drop_p_value(pairs) == pytest.approx(one_sided)
+    assert statistics.change_p_value(pairs) == pytest.approx(mcnemar([[20, broken], [fixed, 0]]).pvalue)
 
 
 @pytest.mark.parametrize("attempts", [(4, 4), (3, 3), (4, 1), (2, 5)])
@@ -97,7 +97,7 @@ def test_several_attempts_agree_with_scipy(attempts):
         pairs = random_pairs(chance, 9, attempts)
         changes = [round(60 * (b[0] / b[1] - a[0] / a[1])) for a, b in pairs.elements()]
         swapped = stats.permutation_test([changes], numpy.sum, permutation_type="samples", alternative="less")
-        assert paired.swapped_runs_p_value(pairs) == pytest.approx(swapped.pvalue)
+        assert statistics.swapped_runs_p_value(pairs) == pytest.approx(swapped.pvalue)
 
         dealt = [1.0]
         for a, b in pairs.elements():
@@ -105,11 +105,11 @@ def test_several_attempts_agree_with_scipy(attempts):
                 dealt, stats.hypergeom.pmf(range(b[1] + 1), sum(attempts), a[0] + b[0], b[1])
             )
         seen = sum(b[0] for _, b in pairs.elements())
-        assert paired.shuffled_attempts_p_value(pairs) == pytest.approx(dealt[: seen + 1].sum())
+        assert statistics.shuffled_attempts_p_value(pairs) == pytest.approx(dealt[: seen + 1].sum())
 
         padded = numpy.array([*changes, 60, -60]) / 60
         normal = stats.norm.interval(0.95, padded.mean(), stats.sem(padded, ddof=0))
-        assert paired.difference_interval(pairs) == pytest.approx(numpy.clip(normal, -1, 1))
+        assert statistics.difference_interval(pairs) == pytest.approx(numpy.clip(normal, -1, 1))
 
 
 def test_a_pass_in_place_of_a_failure_never_makes_a_drop_more_significant():
@@ -118,21 +118,21 @@ def test_a_pass_in_place_of_a_failure_never_makes_a_drop_more_significant():
         pairs = random_pairs(chance, chance.randint(1, 12), (chance.randint(1, 7), chance.randint(1, 7)))
         before, (passed, tried) = pair = chance.choice(list(pairs))
         better = pairs - Counter([pair]) + Counter([(before, (min(passed + 1, tried), tried))])
-        assert paired.drop_p_value(better) >= paired.drop_p_value(pairs)
+        assert statistics.drop_p_value(better) >= statistics.drop_p_value(pairs)
 
 
 @pytest.mark.parametrize(("size", "each_way"), [(8, 0), (20, 0), (20, 2), (100, 0), (100, 20), (500, 50)])
 def test_the_smallest_detectable_difference_is_found_about_four_times_in_five(size, each_way):
-    smallest = paired.smallest_detectable(one_attempt(each_way, each_way, size - 2 * each_way))
+    smallest = statistics.smallest_detectable(one_attempt(each_way, each_way, size - 2 * each_way))
     changed = max(smallest, 2 * each_way / size)
     chances = [(changed + smallest) / 2, (changed - smallest) / 2, 1 - changed]
     draws = numpy.random.default_rng(3).multinomial(size, chances, 300)
-    found = [paired.change_p_value(one_attempt(*counts)) <= 0.05 for counts in draws.tolist()]
+    found = [statistics.change_p_value(one_attempt(*counts)) <= 0.05 for counts in draws.tolist()]
     assert 0.72 < numpy.mean(found) < 0.88
 
 
 def test_five_instances_can_show_no_difference():
-    assert paired.smallest_detectable(one_attempt(5, 0, 0)) is None
+    assert statistics.smallest_detectable(one_attempt(5, 0, 0)) is None
 
 
 @pytest.mark.parametrize("attempts", [(1, 1), (4, 4), (4, 1)])

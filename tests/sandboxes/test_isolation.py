@@ -8,7 +8,7 @@ import socketserver
 import pytest
 
 from pytest_kbench.records.sandbox import OFFLINE, Command, Mount, Network, SandboxSpec
-from pytest_kbench.sandboxes.proxy import allows
+from pytest_kbench.sandboxes.own_network import allows
 from tests.support.sandboxing import eventually, nap, out, provider_of, running, serving, sh
 
 FETCH = """

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy
 from scipy import stats
 
-from pytest_kbench.runs import paired
+from pytest_kbench.runs import statistics
 from pytest_kbench.runs.statistics import pass_interval
 
 
@@ -59,8 +59,8 @@ def simulate(name, size, attempts, *, runs, drop=0.0):
         for (_, after), count in pairs.items():
             later[after] += count
         rate_low, rate_high = pass_interval(later)
-        low, high = paired.difference_interval(pairs)
-        alarm = _may_be_significant(pairs) and paired.drop_p_value(pairs) <= paired.ALPHA
+        low, high = statistics.difference_interval(pairs)
+        alarm = _may_be_significant(pairs) and statistics.drop_p_value(pairs) <= statistics.ALPHA
         return alarm, rate_low <= world.rate - drop <= rate_high, low <= -drop <= high
 
     chance = numpy.random.default_rng(zlib.crc32(f"{name} {size} {attempts} {drop}".encode()))
@@ -73,4 +73,4 @@ def _may_be_significant(pairs):
     """Saves time only: a drop of under one standard deviation never has a p-value as low as 5%."""
     changes = [(after[0] / after[1] - before[0] / before[1], n) for (before, after), n in pairs.items()]
     large = sum(change * n for change, n in changes) < -(sum(change**2 * n for change, n in changes) ** 0.5)
-    return large and paired.swapped_runs_p_value(pairs) < 1.01 * paired.ALPHA
+    return large and statistics.swapped_runs_p_value(pairs) < 1.01 * statistics.ALPHA

@@ -13,7 +13,7 @@ from pytest_kbench.records.harness import HarnessInfo, Mode
 from pytest_kbench.records.result import Result, Verdict
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir
 
 
 class Sae(Benchmark):
@@ -68,9 +68,8 @@ class Sae(Benchmark):
         import httpx
 
         from pytest_kbench.benchmarks.sae.api import ExamApi
-        from pytest_kbench.benchmarks.sae.candidate import Candidate
         from pytest_kbench.benchmarks.sae.server import ExamOffice, serving
-        from pytest_kbench.benchmarks.sae.sitting import Sitting
+        from pytest_kbench.benchmarks.sae.sitting import Candidate, Sitting
 
         options, key, is_sample = self._options, {}, trial.instance.data is not None
         with contextlib.ExitStack() as stack:

@@ -21,7 +21,7 @@ from pytest_kbench.records.harness import Task
 from pytest_kbench.records.result import Verdict
 from pytest_kbench.records.sandbox import SandboxSpec
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.secrets import is_secret_name
 
 

@@ -1,21 +1,23 @@
 """The `swe` benchmark: an issue, a repository, and hidden tests that judge the agent's diff."""
 
+import contextlib
 import dataclasses
 import errno
 import functools
+import json
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pydantic import Field
 
 from pytest_kbench.benchmarks.swe import workspace
 from pytest_kbench.benchmarks.swe.datasets import list_rows
 from pytest_kbench.benchmarks.swe.grading import Grading
-from pytest_kbench.benchmarks.swe.predictions import write_predictions
+from pytest_kbench.benchmarks.swe.logs import RULES
 from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.benchmarks.swe.report import RULES
 from pytest_kbench.benchmarks.swe.rows import SUFFIXES
 from pytest_kbench.benchmarks.swe.snapshot import BadWorkspace, Snapshot, copy_starting_tree
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Trial
@@ -26,8 +28,37 @@ from pytest_kbench.records.result import Result, Verdict
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.sandbox import Command, Sandbox
 from pytest_kbench.records.settings import Options, Settings
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.patches import without_packed_secrets
+
+
+def write_predictions(run: RunInfo, results: Iterable[Result], folder: Path) -> dict[str, Any]:
+    """One file for each attempt, since the reader takes one row for each id. Returns the run's counts."""
+    model = "__".join(filter(None, (run.harness_name or run.harness, run.model)))
+    counts = {"resolved": 0, "officiallyResolved": 0, "emptyPatches": 0}
+    files: dict[int, TextIO] = {}
+    with contextlib.ExitStack() as stack:
+        for result in results:
+            if not result.scored:
+                continue
+            if result.attempt not in files:
+                aside = folder / f"{_name(result.attempt)}.tmp"
+                files[result.attempt] = stack.enter_context(open(aside, "w", encoding="ascii"))
+            row = {"instance_id": result.instance_id, "model_name_or_path": model}
+            files[result.attempt].write(json.dumps(row | {"model_patch": result.patch or ""}) + "\n")
+            counts["resolved"] += result.ok
+            counts["officiallyResolved"] += (
+                (result.benchmark_result or {}).get("official", {}).get("resolved", 0)
+            )
+            counts["emptyPatches"] += not result.patch
+    for attempt, file in files.items():
+        os.replace(file.name, folder / _name(attempt))
+    return counts | {"predictions": [_name(attempt) for attempt in sorted(files)]}
+
+
+def _name(attempt: int) -> str:
+    return "predictions.jsonl" if attempt == 1 else f"predictions.attempt{attempt}.jsonl"
+
 
 OFFICIAL = "swebench-verified"
 _GRADER_VERSION = "1"
@@ -63,7 +94,7 @@ class Swe(Benchmark):
             return described(name=path.name, kind="path", instances=instances, paths=(*paths,))
         if path.suffix.lower() in SUFFIXES:
             raise UsageError(f"--kbench-dataset: the file {path} does not exist.")
-        from pytest_kbench.benchmarks.swe.tasks import task_instance
+        from pytest_kbench.benchmarks.swe.datasets import task_instance
         from pytest_kbench.harbor.registry import open_dataset
 
         rows = [*path.glob("*.jsonl"), *path.glob("*.parquet")] if path.is_absolute() else []

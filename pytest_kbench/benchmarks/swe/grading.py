@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pytest_kbench.benchmarks.swe.canary import doom
+from pytest_kbench.benchmarks.swe.logs import END, RULES
 from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.benchmarks.swe.report import END, RULES
 from pytest_kbench.benchmarks.swe.snapshot import Snapshot
 from pytest_kbench.benchmarks.swe.suspects import suspects
 from pytest_kbench.benchmarks.swe.verifier import FAULTS, Check, Verifier

@@ -8,8 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from pytest_kbench.benchmarks.swe.logs import PARSERS
-from pytest_kbench.benchmarks.swe.report import Report, listed_statuses
+from pytest_kbench.benchmarks.swe.logs import PARSERS, Report, listed_statuses
 from pytest_kbench.benchmarks.swe.rows import Row
 from pytest_kbench.records.errors import choices
 from pytest_kbench.records.sandbox import Command

@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from pytest_kbench.benchmarks.swe.report import END, EXIT_CODE, START
+from pytest_kbench.benchmarks.swe.logs import END, EXIT_CODE, START
 from pytest_kbench.system.patches import changes
 
 WORKDIR = "/testbed"

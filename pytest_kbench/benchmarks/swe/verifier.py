@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_kbench.benchmarks.swe.logs import APPLY_FAILED, Report, exit_code, read_report
 from pytest_kbench.benchmarks.swe.other_parsers import needs_swebench, swebench_report
 from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.benchmarks.swe.report import APPLY_FAILED, Report, exit_code, read_report
 from pytest_kbench.benchmarks.swe.snapshot import Snapshot
 from pytest_kbench.benchmarks.swe.workspace import apply_patch
 from pytest_kbench.records.benchmark import Trial

@@ -2,13 +2,50 @@
 
 import functools
 import json
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from pytest_kbench.benchmarks.tau.environment import RESPOND, AgentFault, Environment, Opening, Step
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.harness import Turn
 from pytest_kbench.records.outcome import Outcome, ToolCall, TraceEvent
 from pytest_kbench.records.result import Verdict
+
+RESPOND = "respond"
+STOP = "###STOP###"
+
+
+@dataclass(frozen=True)
+class Opening:
+    policy: str
+    tools: Sequence[Mapping[str, Any]]
+    greeting: str
+    """The user's first message."""
+    actions: Sequence[Mapping[str, Any]]
+    """The answer, for the oracle alone: each with `name` and `kwargs`, and none that ends the talk."""
+    outputs: Sequence[str]
+    """What the agent must have said."""
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: str
+    done: bool = False
+    reward: float = 0.0
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """When done. It holds the answer."""
+
+
+class AgentFault(Exception):
+    """The agent's own action broke the environment, so it earns no retry."""
+
+
+class Environment(Protocol):
+    def reset(self) -> Opening: ...
+
+    def step(self, name: str, arguments: Mapping[str, Any]) -> Step:
+        """Call a tool, or `respond` with `content`. Not to be called after `done`."""
+
 
 CONVERSATION = "conversation.json"
 _STEP_TIMEOUT_S = 300

@@ -12,7 +12,7 @@ from pathlib import Path
 from subprocess import Popen
 from typing import IO, Any
 
-from pytest_kbench.benchmarks.tau.environment import RESPOND, AgentFault, Opening, Step
+from pytest_kbench.benchmarks.tau.episode import RESPOND, AgentFault, Opening, Step
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.system.process import child_process
 from pytest_kbench.system.text import tail

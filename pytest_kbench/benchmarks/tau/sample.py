@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.tau.environment import RESPOND, STOP, Opening, Step
+from pytest_kbench.benchmarks.tau.episode import RESPOND, STOP, Opening, Step
 
 _TRANSFER = "transfer_to_human_agents"
 

@@ -17,8 +17,7 @@ from pytest_kbench.benchmarks.tb2.reward import (
     read_rewards,
 )
 from pytest_kbench.benchmarks.tb2.watchlist import Watchlist
-from pytest_kbench.harbor.task import HarborTask
-from pytest_kbench.harbor.task_files import ScriptFolder, expand_variables, script_folder
+from pytest_kbench.harbor.task import HarborTask, ScriptFolder, expand_variables, script_folder
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import Verdict

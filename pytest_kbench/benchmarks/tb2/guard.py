@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pytest_kbench.benchmarks.tb2.inside import Report, call, read_report
 from pytest_kbench.benchmarks.tb2.watchlist import Change, Watchlist
-from pytest_kbench.harbor.task_files import ScriptFolder, broken_task
+from pytest_kbench.harbor.task import ScriptFolder, broken_task
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.sandbox import Command, Sandbox
 from pytest_kbench.system.text import tail

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from pytest_kbench.cli.passing import flag
-from pytest_kbench.cli.printing import print_json
-from pytest_kbench.cli.trial_flags import MILLISECONDS, PATH
+from pytest_kbench.cli.arguments import MILLISECONDS, PATH, flag
+from pytest_kbench.cli.output import print_json
 
 _KINDS = click.Choice(("cli", "python", "node"), case_sensitive=False)
 _OUT = flag("--out", metavar="DIR", kind=PATH, help="A new or empty folder. Default: ./<name>.")
@@ -21,7 +20,7 @@ def adapter() -> None:
 @adapter.command()
 def profiles() -> None:
     """Print the profiles that `generate --hint` takes: name, tab, description."""
-    from pytest_kbench.cli.adapter.profiles import PROFILES
+    from pytest_kbench.cli.adapter.repository import PROFILES
 
     for name, profile in PROFILES.items():
         click.echo(f"{name}\t{profile.description}")

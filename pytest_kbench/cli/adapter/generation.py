@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.cli.adapter.commands import Candidate, find_commands
-from pytest_kbench.cli.adapter.flags import find_flags
-from pytest_kbench.cli.adapter.profiles import PROFILES
+from pytest_kbench.cli.adapter.repository import (
+    PROFILES,
+    Candidate,
+    Source,
+    find_commands,
+    find_flags,
+    read_source,
+    table,
+)
 from pytest_kbench.cli.adapter.scaffold import new_manifest, template, write_adapter
-from pytest_kbench.cli.adapter.source import Source, read_source, table
 from pytest_kbench.harnesses.adapter.manifest import Kind
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.harness import Mode

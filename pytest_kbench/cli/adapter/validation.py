@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pytest_kbench.cli.original.single import Request, run_once
 from pytest_kbench.harnesses.adapter.harness import entry_problem
 from pytest_kbench.harnesses.adapter.manifest import MODE_OF, Manifest, manifest_file, read_manifest_json
-from pytest_kbench.harnesses.adapter.report import Report, last_object, parse_report
+from pytest_kbench.harnesses.adapter.outcome import Report, last_object, parse_report
 from pytest_kbench.records.errors import field_problems
 from pytest_kbench.records.harness import Mode
 from pytest_kbench.records.sandbox import Command, Completed

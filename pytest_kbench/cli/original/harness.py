@@ -2,9 +2,8 @@
 
 import click
 
-from pytest_kbench.cli.passing import flag
-from pytest_kbench.cli.printing import print_json
-from pytest_kbench.cli.trial_flags import BENCHMARKS
+from pytest_kbench.cli.arguments import BENCHMARKS, flag
+from pytest_kbench.cli.output import print_json
 
 _HARNESS = flag("--harness", "name", metavar="NAME", required=True, help="From `kbench harness list`.")
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from pytest_kbench.cli.passing import flag, own_flag_names, passed_to_pytest
-from pytest_kbench.cli.trial_flags import (
+from pytest_kbench.cli.arguments import (
     ADAPTER,
     BASE_URL,
     BENCHMARKS,
@@ -15,6 +14,9 @@ from pytest_kbench.cli.trial_flags import (
     MODEL_NAME,
     PATH,
     RUN_DIR,
+    flag,
+    own_flag_names,
+    passed_to_pytest,
 )
 from pytest_kbench.system.text import printable
 

@@ -9,17 +9,104 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from pytest_kbench.harnesses.adapter.harness import Adapter
 from pytest_kbench.harnesses.adapter.manifest import MODE_OF
-from pytest_kbench.project.descriptors import ADAPTER, DESCRIPTORS, chosen_harness
+from pytest_kbench.project.descriptors import ADAPTER, DESCRIPTORS, NO_ADAPTER, chosen_harness
 from pytest_kbench.project.launch import launch
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.harness import Harness, Task, Turn
+from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
+from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.result import Result, Verdict
-from pytest_kbench.records.sandbox import Command, Completed, SandboxSpec
+from pytest_kbench.records.sandbox import Command, Completed, Isolation, Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.files import read_json_file
 from pytest_kbench.system.secrets import without_password
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_messages(file: Path) -> list[dict[str, Any]]:
+    messages = _objects(file, "message", '[{"role": "user", "content": "Hello"}]')
+    if not messages:
+        raise UsageError(f"{file} holds no message.")
+    for number, message in enumerate(messages, 1):
+        if message.get("role") not in _ROLES:
+            raise UsageError(f"{file}: message {number} needs a `role`, one of {', '.join(_ROLES)}.")
+        if not isinstance(message.get("content"), str | list | None):
+            raise UsageError(f"{file}: the `content` of message {number} must be text, a list or null.")
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(map(_names_a_function, calls)):
+            raise UsageError(f"{file}: each of the `tool_calls` of message {number} needs `function.name`.")
+    return messages
+
+
+def read_tools(file: Path) -> list[dict[str, Any]]:
+    tools = _objects(file, "tool", '[{"type": "function", "function": {"name": "search"}}], or []')
+    for number, tool in enumerate(tools, 1):
+        if not _names_a_function(tool):
+            raise UsageError(f"{file}: tool {number} needs `function.name`.")
+    return tools
+
+
+def _objects(file: Path, what: str, example: str) -> list[dict[str, Any]]:
+    items = read_json_file(file, most_mib=64)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise UsageError(f"{file} must be a JSON list of {what} objects, such as {example}.")
+    return items
+
+
+def _names_a_function(item: Any) -> bool:
+    function = item.get("function") if isinstance(item, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+Observer = Callable[[Command, Completed], None]
+
+
+def adapter_in_place(
+    settings: Settings, path: Path | None, config: Mapping[str, str], observer: Observer | None
+) -> Harness:
+    """A missing or broken adapter is a recorded result here, not a usage error."""
+    if path is None:
+        return _Unusable(NO_ADAPTER)
+    try:
+        adapter = _InPlace(settings, path, config=config)
+    except UsageError as error:
+        return _Unusable(str(error))
+    adapter.observer = observer
+    return adapter
+
+
+class _InPlace(Adapter):
+    observer: Observer | None = None
+
+    def probe(self, isolation: Isolation) -> str:
+        return self.manifest.version  # nothing is copied, so nothing is listed or hashed
+
+    def vouch(self, outcome: Outcome, context: Context) -> Outcome:
+        return outcome  # with no grade there is no retry to earn
+
+    def execute(self, command: Command, sandbox: Sandbox) -> Completed:
+        done = sandbox.exec(command)
+        if self.observer:
+            self.observer(command, done)
+        return done
+
+
+class _Unusable(Harness):
+    info = HarnessInfo(name=ADAPTER, modes=("task", "session"), uses_model="never")
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def run(self, task: Task | Turn, context: Context) -> Outcome:
+        error = ErrorInfo(message=self._problem)
+        return Outcome(status="invalid_adapter", failure_kind="adapter_runtime_error", error=error)
+
+    step = run
+
 
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
@@ -117,7 +204,6 @@ class _Plugin:
 
 
 def _adapter(request: Request, settings: Settings) -> Harness:
-    from pytest_kbench.cli.original.single_adapter import adapter_in_place
 
     path = request.adapter
     if path is None and request.harness and request.harness.lower() != ADAPTER:
@@ -174,7 +260,6 @@ class _OneInstance(Benchmark):
         return Verdict(passed=True, patch=outcome.patch or (changes.patch() if changes else None))
 
     def _step(self, trial: Trial) -> Verdict:
-        from pytest_kbench.cli.original.chat_files import read_messages, read_tools
 
         request = self._request
         if request.messages_file is None or request.tools_file is None:

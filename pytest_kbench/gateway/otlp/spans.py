@@ -1,7 +1,9 @@
 """OpenTelemetry spans, and kensa's file of them."""
 
 import json
-from collections.abc import Mapping
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -91,3 +93,111 @@ def _stored_attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
         attributes |= {f"{call}.name": tool["name"], f"{call}.arguments": tool.get("args")}
         attributes |= {"tool.name": tool["name"], "tool.parameters": tool.get("args")}
     return attributes
+
+
+_STATUS_ERROR = 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def read_export(body: bytes, *, is_json: bool) -> list[Span]:
+    """A `ValueError` if it is not an `ExportTraceServiceRequest`."""
+    try:
+        return list(_json_spans(json.loads(body)) if is_json else _protobuf_spans(body))
+    except (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def _json_spans(export: Mapping[str, Any]) -> Iterator[Span]:
+    for resource in export.get("resourceSpans") or ():
+        for scope in resource.get("scopeSpans") or ():
+            for span in scope.get("spans") or ():
+                yield Span(
+                    name=str(span.get("name") or ""),
+                    id=str(span.get("spanId") or "").lower(),
+                    parent_id=str(span.get("parentSpanId") or "").lower(),
+                    start=epoch_seconds(span.get("startTimeUnixNano") or 0),
+                    end=epoch_seconds(span.get("endTimeUnixNano") or 0),
+                    failed=(span.get("status") or {}).get("code") in (_STATUS_ERROR, "STATUS_CODE_ERROR"),
+                    attributes=_json_pairs(span.get("attributes")),
+                )
+
+
+def _json_pairs(pairs: Any) -> dict[str, Any]:
+    return {str(pair["key"]): _json_value(pair.get("value")) for pair in pairs or ()}
+
+
+def _json_value(value: Mapping[str, Any] | None) -> Any:
+    kind, content = next(iter((value or {"": None}).items()))
+    if kind == "arrayValue":
+        return [_json_value(item) for item in content.get("values") or ()]
+    if kind == "kvlistValue":
+        return _json_pairs(content.get("values"))
+    return int(content) if kind == "intValue" else content
+
+
+def _protobuf_spans(export: bytes) -> Iterator[Span]:
+    for resource in _fields(export)[1]:
+        for scope in _fields(resource)[2]:
+            for span in map(_fields, _fields(scope)[2]):
+                yield Span(
+                    name=_last(span[5]).decode(errors="replace"),
+                    id=_last(span[2]).hex(),
+                    parent_id=_last(span[4]).hex(),
+                    start=int.from_bytes(_last(span[7])[:8], "little") / 1e9,
+                    end=int.from_bytes(_last(span[8])[:8], "little") / 1e9,
+                    failed=_STATUS_ERROR in _fields(_last(span[15]))[3],
+                    attributes=_protobuf_pairs(span[9]),
+                )
+
+
+def _protobuf_pairs(pairs: list[bytes]) -> dict[str, Any]:
+    return {_last(p[1]).decode(errors="replace"): _protobuf_value(_last(p[2])) for p in map(_fields, pairs)}
+
+
+def _protobuf_value(value: bytes) -> Any:
+    match next(iter(_fields(value).items()), None):
+        case 1 | 7, [*_, text]:
+            return text.decode(errors="replace")
+        case 2, [*_, flag]:
+            return bool(flag)
+        case 3, [*_, number]:
+            return number - 2**64 if number >= 2**63 else number
+        case 4, [*_, double]:
+            return struct.unpack("<d", double)[0]
+        case 5, [*_, array]:
+            return [_protobuf_value(item) for item in _fields(array)[1]]
+        case 6, [*_, pairs]:
+            return _protobuf_pairs(_fields(pairs)[1])
+    return None
+
+
+def _last(values: list[bytes]) -> bytes:
+    return values[-1] if values else b""
+
+
+def _fields(message: bytes) -> defaultdict[int, list[Any]]:
+    """The values of each field number: an int for a varint, else bytes."""
+    fields: defaultdict[int, list[Any]] = defaultdict(list)
+    position = 0
+    while position < len(message):
+        key, position = _varint(message, position)
+        number, wire_type = divmod(key, 8)
+        if wire_type == 0:
+            value, position = _varint(message, position)
+            fields[number].append(value)
+            continue
+        size, position = _varint(message, position) if wire_type == 2 else (_FIXED_SIZES[wire_type], position)
+        if position + size > len(message):
+            raise ValueError("the message is cut short")
+        fields[number].append(message[position : position + size])
+        position += size
+    return fields
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("a number does not end")

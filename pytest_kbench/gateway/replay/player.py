@@ -9,13 +9,13 @@ import threading
 
 from pytest_kbench.gateway.calls import AGENT, Call
 from pytest_kbench.gateway.replay.masking import Mask, replaced
-from pytest_kbench.gateway.replay.recorder import Tape
 from pytest_kbench.gateway.replay.recording import (
     LINE_MARK,
     StoredCall,
     StoredMessage,
     StoredReply,
     StoredRequest,
+    Tape,
     describe,
     digest,
     line_marks,

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_kbench.harnesses.adapter.manifest import MANIFEST, MODE_OF, Manifest, manifest_file, read_manifest
-from pytest_kbench.harnesses.adapter.mounts import secrets_below
 from pytest_kbench.harnesses.adapter.outcome import read_outcome
 from pytest_kbench.harnesses.agent_folder import AgentFolder, is_saved_for_windows
 from pytest_kbench.records.errors import UsageError
@@ -19,6 +19,22 @@ from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Mode, N
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.sandbox import Command, Completed, Isolation, Mount, Runtime, Sandbox
 from pytest_kbench.records.settings import Settings
+
+_FILES = re.compile(
+    r"(?i).*\.env|\.env[._-].*|\.(envrc|netrc|npmrc|pypirc|git-credentials|kaggle-agent-api-key|dev\.vars)"
+)
+# A checkout's .git/config can hold a token, and earlier runs hold answers.
+_FOLDERS = frozenset({".git", ".kbench", ".ssh", ".aws"})
+_LIBRARIES = frozenset({"node_modules", "site-packages", "__pycache__"})
+
+
+def secrets_below(mount: Path) -> Iterator[Path]:
+    """The usual places for keys, resolved. Only a file counts as `.env`: a folder of that name is a venv."""
+    for folder, folders, files in os.walk(mount):
+        for name in (*filter(_FILES.fullmatch, files), *_FOLDERS.intersection(folders)):
+            yield Path(os.path.realpath(f"{folder}/{name}"))
+        folders[:] = set(folders) - _FOLDERS - _LIBRARIES
+
 
 _LAUNCHERS: dict[str, Runtime] = {"python": "python3", "node": "node"}
 _HOME, _INPUT = "/adapter", "/adapter-input"

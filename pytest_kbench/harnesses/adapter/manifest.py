@@ -17,7 +17,7 @@ from pydantic.alias_generators import to_camel
 from pytest_kbench.records.errors import UsageError, choices, field_problems
 from pytest_kbench.records.harness import Mode
 from pytest_kbench.records.sandbox import Runtime
-from pytest_kbench.system.json_file import read_json_file
+from pytest_kbench.system.files import read_json_file
 
 MANIFEST = "adapter.manifest.json"
 SCHEMA = "kbench.adapter/v1"

@@ -12,14 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pytest_kbench.harnesses.agent_clis.installation import Installation
-from pytest_kbench.harnesses.agent_clis.login import keep_secret
+from pytest_kbench.harnesses.agent_clis.installation import Installation, keep_secret
 from pytest_kbench.harnesses.agent_clis.program import Package
 from pytest_kbench.harnesses.event_stream import ODD_SHAPE, Event, EventStream, json_objects
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeReport
-from pytest_kbench.providers.access import find_upstream, missing_key, provider_variables
-from pytest_kbench.providers.catalog import PROVIDERS
+from pytest_kbench.providers.access import PROVIDERS, find_upstream, missing_key, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess, Needs, Task
 from pytest_kbench.records.outcome import Outcome, Usage

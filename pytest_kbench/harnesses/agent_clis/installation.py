@@ -6,14 +6,15 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pytest_kbench.harnesses.agent_clis.program import Package, Platform, Program
 from pytest_kbench.harnesses.event_stream import ODD_SHAPE
 from pytest_kbench.harnesses.probe_report import ProbeCheck, ProbeReport
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.records.harness import Context, Needs
+from pytest_kbench.records.harness import Context, Needs, TrialFiles
 from pytest_kbench.records.sandbox import Command, Completed, Isolation, Mount
 from pytest_kbench.system.process import run_process
 from pytest_kbench.system.scratch import scratch_folder
@@ -125,3 +126,25 @@ class Installation:
         if self._installed and target == Platform.of_host():
             return self._installed
         return self._package.fetched(self._version or "latest", target)
+
+
+_SHORTEST_TOKEN = 20
+"""A login file's shorter values are words such as a plan's name."""
+
+
+def keep_secret(login: bytes, files: TrialFiles) -> None:
+    try:
+        values = list(_strings(json.loads(login)))
+    except ValueError:
+        values = login.decode(errors="replace").split()
+    for value in values:
+        if len(value) >= _SHORTEST_TOKEN and not value.startswith("https://"):
+            files.add_secret(value)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Sandbox
-from pytest_kbench.system.files import folder_name, locked
-from pytest_kbench.system.folders import cache_dir
+from pytest_kbench.system.files import cache_dir, folder_name, locked
 from pytest_kbench.system.text import tail
 
 _NPM_TIMEOUT_S = 900

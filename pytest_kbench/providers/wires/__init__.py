@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 from urllib.parse import unquote
 
-from pytest_kbench.providers.catalog import WireName
+from pytest_kbench.providers.access import WireName
 from pytest_kbench.providers.failures import Failure, error_in_reply
 from pytest_kbench.providers.wires import chat, gemini, messages, responses
 from pytest_kbench.providers.wires.shapes import CUT, MALFORMED, Answer, Json, Prompt, Question, openai_usage

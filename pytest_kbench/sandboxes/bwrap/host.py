@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kbench.records.sandbox import Mount
-from pytest_kbench.sandboxes.host_programs import BASE_PYTHON, real_program
-from pytest_kbench.sandboxes.host_settings import CA_VARIABLES, host_settings
+from pytest_kbench.sandboxes.host import BASE_PYTHON, CA_VARIABLES, host_settings, is_within, real_program
 from pytest_kbench.sandboxes.install_prefix import (
     make_prefix,
     package_folders,
@@ -17,7 +16,6 @@ from pytest_kbench.sandboxes.install_prefix import (
     prefix_variables,
     write_small,
 )
-from pytest_kbench.sandboxes.masks import is_within
 
 PREFIX = "/opt/local"
 USERS = {"root": 0, "nobody": 65534}

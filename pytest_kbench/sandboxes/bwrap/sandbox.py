@@ -17,7 +17,7 @@ from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import TRANSFER_LIMIT, Command, Completed, Runtime, SandboxSpec
 from pytest_kbench.sandboxes.bwrap.host import PREFIX, USERS, Host
 from pytest_kbench.sandboxes.bwrap.init import CROWDED
-from pytest_kbench.sandboxes.host_settings import HOST_PROXY_VARIABLES
+from pytest_kbench.sandboxes.host import HOST_PROXY_VARIABLES
 from pytest_kbench.sandboxes.own_network import OwnNetwork
 from pytest_kbench.sandboxes.transfer import closing, copy_faults, copy_in, copy_out
 from pytest_kbench.system.capture import Pipes

@@ -16,8 +16,7 @@ from pathlib import Path
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Image
 from pytest_kbench.sandboxes.container.engine import IMAGE_NAME, Engine
-from pytest_kbench.system.files import folder_name, locked
-from pytest_kbench.system.folders import cache_dir
+from pytest_kbench.system.files import cache_dir, folder_name, locked
 from pytest_kbench.system.lifeline import LIFELINE
 
 _FROM = re.compile(

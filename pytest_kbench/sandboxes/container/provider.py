@@ -10,13 +10,12 @@ from pathlib import Path
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.sandbox import Image, Isolation, Mount, Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.sandboxes.container.commands import SHARED_AT
+from pytest_kbench.sandboxes.container.commands import SHARED_AT, Keeper, keeper_arguments
 from pytest_kbench.sandboxes.container.engine import ContainerOptions, Engine
 from pytest_kbench.sandboxes.container.images import Images
-from pytest_kbench.sandboxes.container.keeper import Keeper, keeper_arguments
 from pytest_kbench.sandboxes.container.runtimes import Runtimes
 from pytest_kbench.sandboxes.container.sandbox import Container
-from pytest_kbench.sandboxes.masks import masked, resolved
+from pytest_kbench.sandboxes.host import masked, resolved
 from pytest_kbench.sandboxes.own_network import is_restricted
 from pytest_kbench.sandboxes.portable_runtimes import MOUNTED_AT, runtimes_folder
 from pytest_kbench.system.scratch import scratch_folder

@@ -19,10 +19,9 @@ from typing import IO
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import TRANSFER_LIMIT, Command, Completed, Runtime, SandboxSpec
 from pytest_kbench.sandboxes.archive import new_archive, pack, unpack
-from pytest_kbench.sandboxes.container.commands import SHARED_AT, Commands
+from pytest_kbench.sandboxes.container.commands import SHARED_AT, Commands, Keeper
 from pytest_kbench.sandboxes.container.engine import Engine
 from pytest_kbench.sandboxes.container.images import ImageFacts
-from pytest_kbench.sandboxes.container.keeper import Keeper
 from pytest_kbench.sandboxes.container.runtimes import Runtimes
 from pytest_kbench.sandboxes.own_network import OwnNetwork, needs_proxy
 from pytest_kbench.sandboxes.transfer import closing, copy_faults

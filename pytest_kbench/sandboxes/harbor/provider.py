@@ -15,8 +15,7 @@ from typing import Any
 from pytest_kbench.records.errors import TrialError, UsageError, choices
 from pytest_kbench.records.sandbox import Image, Isolation, Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.sandboxes.harbor.environment import Environment, event_loop, network_policy
-from pytest_kbench.sandboxes.harbor.sandbox import RemoteSandbox
+from pytest_kbench.sandboxes.harbor.sandbox import Environment, RemoteSandbox, event_loop, network_policy
 from pytest_kbench.system.scratch import scratch_folder
 
 _DEFAULT_IMAGE = "python:3.13-bookworm"

@@ -7,7 +7,7 @@ import yaml
 from pytest_kbench.benchmarks.scenarios.schema import editor_schema
 from pytest_kbench.benchmarks.scenarios.suite import load_suite
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.system.folders import samples_dir
+from pytest_kbench.system.files import samples_dir
 from tests.support.outside import REPOSITORY
 
 GOOD = "id: a\nrun_command: [echo]\nchecks:\n  - type: output_contains\n    params: {value: x}\n"

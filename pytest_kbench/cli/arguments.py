@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -56,3 +57,17 @@ def own_flag_names() -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(re.sub(r"--kbench-([a-z-]+)", renamed, str(error))) from error
+
+
+BENCHMARKS = click.Choice(("swe", "tb2", "tau", "sae"), case_sensitive=False)
+PATH = click.Path(path_type=Path, resolve_path=True)
+MILLISECONDS = click.IntRange(1, 10**12)
+
+ADAPTER = flag("--adapter", metavar="PATH", kind=PATH, help="For custom-adapter: its folder or manifest.")
+MODEL_NAME = flag(
+    "--model-name", metavar="PROVIDER/MODEL", help="Required by the harnesses that call a model themselves."
+)
+BASE_URL = flag("--base-url", metavar="URL", help="The provider's address.")
+RUN_DIR = flag(
+    "--run-dir", metavar="DIR", kind=PATH, help="A new or empty folder. Default: .kbench/runs/<run-id>."
+)

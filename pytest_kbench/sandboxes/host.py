@@ -1,13 +1,19 @@
 """The few host variables that a sandbox on the host's programs gets: locale, package indexes, CAs and proxies."""
 
+import bisect
 import configparser
 import contextlib
 import os
 import re
+import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
+from pytest_kbench.records.sandbox import Command, Mount
 from pytest_kbench.sandboxes.own_network import PROXY_VARIABLES
+from pytest_kbench.system.files import cache_dir
+from pytest_kbench.system.process import run_process
 
 CA_VARIABLES = (
     "SSL_CERT_FILE",
@@ -67,3 +73,56 @@ def _npm_files() -> dict[str, str]:
                 if key in _NPM_KEYS:
                     found[f"npm_config_{key}"] = value.strip("\"'")
     return found
+
+
+BASE_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def real_program(name: str) -> str | None:
+    """Past links and, for Node, past the shims of version managers."""
+    if not (found := shutil.which(name)):
+        return None
+    real = os.path.realpath(found)
+    if name == "node" and (os.path.basename(real) != name or "shims" in Path(found).parts):
+        asked = run_process(Command([found, "-p", "process.execPath"], 30), base_env=os.environ)
+        return os.fsdecode(asked.stdout.strip()) or None
+    return real
+
+
+def is_within(path: str | Path, folder: str | Path) -> bool:
+    return f"{path}/".startswith(f"{str(folder).rstrip('/')}/")
+
+
+def masked(mounts: Iterable[Mount], hidden: Iterable[Path]) -> list[Mount]:
+    """`mounts` plus an empty file or folder over each hidden path that they show, outermost first.
+
+    `hidden` holds resolved paths.
+    """
+    names = sorted(map(str, hidden))
+    shown = {mount.target: mount for mount in mounts}
+    for mount in tuple(shown.values()):
+        source = str(mount.source)
+        covered: list[str] = []
+        for name in names[bisect.bisect_left(names, source) :]:
+            if not name.startswith(source):
+                break
+            if is_within(name, source) and not any(is_within(name, outer) for outer in covered):
+                target = mount.target.rstrip("/") + name[len(source.rstrip("/")) :]
+                if os.path.exists(name):
+                    covered.append(name)
+                    shown[target] = Mount(empty_folder() if os.path.isdir(name) else _empty_file(), target)
+    return sorted(shown.values(), key=lambda mount: mount.target.split("/"))
+
+
+def empty_folder() -> Path:
+    (folder := cache_dir() / "empty" / "folder").mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _empty_file() -> Path:
+    (file := empty_folder().with_name("file")).touch()
+    return file
+
+
+def resolved(mounts: Iterable[Mount]) -> list[Mount]:
+    return [Mount(mount.source.resolve(), mount.target) for mount in mounts]
