@@ -5,7 +5,7 @@ import re
 
 from pytest_kbench.gateway.calls import Call
 from pytest_kbench.gateway.settling import Ending
-from pytest_kbench.providers.failures import Failure
+from pytest_kbench.providers.failures import ProviderFailure
 
 CUTS_TO_GIVE_UP = 3
 """In a row. A stream that has begun cannot be tried again here, so the agent gets the chance."""
@@ -40,7 +40,7 @@ class Blame:
         if self._counts(call):
             self._cuts, self.trouble = 0, None
 
-    def failed(self, call: Call, failure: Failure, *, for_good: bool) -> Ending | None:
+    def failed(self, call: Call, failure: ProviderFailure, *, for_good: bool) -> Ending | None:
         """The end of the trial, if this is one. `for_good` says that the gateway has done its retries."""
         self.overflow = failure.message if failure.kind == "context_overflow" else None
         if self._opening_is_refused(call, failure):
@@ -57,7 +57,7 @@ class Blame:
         )
         return self.trouble if for_good else None
 
-    def was_cut(self, call: Call, failure: Failure) -> Ending | None:
+    def was_cut(self, call: Call, failure: ProviderFailure) -> Ending | None:
         self.doubt |= failure.providers_fault
         self._cuts += failure.providers_fault and self._counts(call)
         return self.failed(call, failure, for_good=failure.account or self._cuts >= CUTS_TO_GIVE_UP)
@@ -65,12 +65,12 @@ class Blame:
     def _counts(self, call: Call) -> bool:
         return self._model is None or call.upstream.provider.name == self._provider
 
-    def _opening_is_refused(self, call: Call, failure: Failure) -> bool:
+    def _opening_is_refused(self, call: Call, failure: ProviderFailure) -> bool:
         """The model does not take this harness's tools or settings, so it was never tried."""
         invalid = failure.kind in ("http_400", "http_422") and not failure.account
         return invalid and self._fixed_opening and not self._served and call.model == self._model
 
-    def _model_is_refused(self, call: Call, failure: Failure) -> bool:
+    def _model_is_refused(self, call: Call, failure: ProviderFailure) -> bool:
         """The user's own choice of model or address is wrong. It shows before the agent has done anything."""
         if self._served or failure.status is None or call.model != (self._model or call.model):
             return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import unquote
 
 from pytest_kbench.gateway.calls import Call
-from pytest_kbench.providers.failures import Failure
+from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.providers.loopback import KEY_HEADERS
 from pytest_kbench.providers.transport import Response, retrying, send
 from pytest_kbench.providers.wires import EVENT_END, WIRES, payloads_of, read_answer
@@ -42,7 +42,7 @@ class Forwarding:
         self.asks_for_usage = call.wire == "chat" and call.stream and not self._options.get("include_usage")
         """OpenAI Chat streams carry no token counts unless asked to, and most agents do not ask."""
 
-    def response(self, wait: Callable[[Failure, float], bool]) -> Response:
+    def response(self, wait: Callable[[ProviderFailure, float], bool]) -> Response:
         response = retrying(self._call.upstream, self._attempt, wait)
         headers = {name: value for name, value in response.headers.items() if name not in _NOT_RETURNED}
         return dataclasses.replace(response, headers=headers)

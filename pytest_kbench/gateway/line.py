@@ -14,12 +14,12 @@ from pytest_kbench.gateway.replay.player import Divergence, Replayer
 from pytest_kbench.gateway.replay.recording import Recorder
 from pytest_kbench.gateway.settling import Ending, Traffic
 from pytest_kbench.gateway.tracing import Tracer
-from pytest_kbench.providers.failures import REFUSAL_HEADER, Failure
+from pytest_kbench.providers.failures import REFUSAL_HEADER, ProviderFailure
 from pytest_kbench.providers.loopback import Exchange
 from pytest_kbench.providers.prices import Prices, unknown_price
 from pytest_kbench.providers.transport import Broken, Response
 from pytest_kbench.providers.wires import WIRES, read_answer, usage_in
-from pytest_kbench.providers.wires.shapes import Answer
+from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.outcome import Usage
 
 UNPRICED = "unpriced_model"
@@ -151,7 +151,7 @@ class Line:
         return ending
 
     def _relay(self, call: Call, exchange: Exchange) -> None:
-        def wait(failure: Failure, delay_s: float) -> bool:
+        def wait(failure: ProviderFailure, delay_s: float) -> bool:
             if call.role == AGENT and call.wire:
                 with self._changed:
                     self._blame.failed(call, failure, for_good=False)
@@ -220,14 +220,14 @@ class Line:
                 self._booking -= 1
                 self._changed.notify_all()
 
-    def _book(self, call: Call, response: Response, latency_s: float) -> Failure | None:
+    def _book(self, call: Call, response: Response, latency_s: float) -> ProviderFailure | None:
         terms = self._terms
         if response.failure:
-            answer = Answer(failure=response.failure)
+            answer = ModelReply(failure=response.failure)
         elif call.wire:
             answer = read_answer(WIRES[call.wire], response.body)
         else:
-            answer = Answer(usage=usage_in(response.body) if call.method == "POST" else Usage())
+            answer = ModelReply(usage=usage_in(response.body) if call.method == "POST" else Usage())
         if call.wire and call.role == AGENT and not answer.failure:
             with self._changed:
                 self._blame.succeeded(call)
@@ -248,7 +248,7 @@ class Line:
                     self._tracer.add(call, answer, latency_s)
         return answer.failure
 
-    def _priced(self, call: Call, answer: Answer) -> Usage:
+    def _priced(self, call: Call, answer: ModelReply) -> Usage:
         prices, provider = self._terms.prices, call.upstream.provider.name
         # An alias or a deployment has no price, but the reply names the model behind it.
         costs = (

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pytest_kbench.gateway.requirements import gateway_enabled
 from pytest_kbench.gateway.routes import Routes, secrets_of
 from pytest_kbench.gateway.settling import Traffic, settled
-from pytest_kbench.providers.access import Access, Upstream
+from pytest_kbench.providers.access import Upstream, UpstreamAccess
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess
@@ -246,7 +246,9 @@ class ModelLink:
             self._agent_sandbox = self._killer = None
 
 
-def _through(origin: str, token: str, upstream: Upstream, name: str) -> Access:
+def _through(origin: str, token: str, upstream: Upstream, name: str) -> UpstreamAccess:
     provider = upstream.provider
     base_url = provider.base_url(f"{origin}/{provider.name}")
-    return Access(provider=provider.name, name=name, base_url=base_url, api_key=token, upstream=upstream)
+    return UpstreamAccess(
+        provider=provider.name, name=name, base_url=base_url, api_key=token, upstream=upstream
+    )

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from pytest_kbench.gateway.calls import Call
-from pytest_kbench.providers.failures import Failure
-from pytest_kbench.providers.wires.shapes import Answer, Message
+from pytest_kbench.providers.failures import ProviderFailure
+from pytest_kbench.providers.wires.shapes import Message, ModelReply
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.outcome import ToolCall, TraceEvent, Usage
 
@@ -19,7 +19,7 @@ class _Seen:
     latency_ms: int
     results: list[Message]
     model: str
-    answer: Answer
+    answer: ModelReply
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Tracer:
     _call_ids: set[str] = field(default_factory=set)
     _steps: int = 0
 
-    def add(self, call: Call, answer: Answer, latency_s: float) -> None:
+    def add(self, call: Call, answer: ModelReply, latency_s: float) -> None:
         messages = call.prompt.messages
         last_reply = max((i for i, message in enumerate(messages) if message.role == "assistant"), default=-1)
         results = [
@@ -101,7 +101,7 @@ class Tracer:
         return events
 
 
-def _error_event(failure: Failure, ts: str) -> TraceEvent:
+def _error_event(failure: ProviderFailure, ts: str) -> TraceEvent:
     return TraceEvent(
         type="error", ts=ts, source="runtime", message=failure.message, extra={"kind": failure.kind}
     )

@@ -10,7 +10,7 @@ from pydantic import Field
 
 import pytest_kbench
 from pytest_kbench.harnesses.git_changes import GitChanges
-from pytest_kbench.providers.client import Reply, complete
+from pytest_kbench.providers.client import Completion, complete
 from pytest_kbench.providers.wires.shapes import NATIVE, up_to_first_call
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
@@ -53,11 +53,11 @@ class BuiltinOptions(Options):
 
 
 @dataclasses.dataclass
-class _Memory:
+class _ModelMemory:
     """What one conversation has shown of its model."""
 
     takes_temperature: bool = True
-    replies: dict[int, Reply] = dataclasses.field(default_factory=dict)
+    replies: dict[int, Completion] = dataclasses.field(default_factory=dict)
     """Those of a session, by their place in its messages."""
 
     def restored(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -78,14 +78,14 @@ class Builtin(Harness):
 
     def __init__(self, settings: Settings) -> None:
         self._options = settings.options_for("builtin", BuiltinOptions)
-        self._session = _Memory()
+        self._session = _ModelMemory()
 
     def probe(self, isolation: Isolation) -> str:
         return pytest_kbench.__version__
 
     def run(self, task: Task, context: Context) -> Outcome:
         changes = GitChanges(context)
-        talk = _Talk(context, self._options, task.timeout_s, _Memory())
+        talk = _ModelCalls(context, self._options, task.timeout_s, _ModelMemory())
         messages: list[Mapping[str, Any]] = [
             {"role": "system", "content": SYSTEM_PROMPT},
             {"role": "user", "content": task.instruction},
@@ -101,8 +101,8 @@ class Builtin(Harness):
 
     def step(self, turn: Turn, context: Context) -> Outcome:
         if turn.index == 0:
-            self._session = _Memory()
-        talk = _Talk(context, self._options, turn.timeout_s, self._session)
+            self._session = _ModelMemory()
+        talk = _ModelCalls(context, self._options, turn.timeout_s, self._session)
         try:
             reply = talk.ask(self._session.restored(turn.messages), turn.tools)
         except TrialError as error:
@@ -113,7 +113,9 @@ class Builtin(Harness):
             talk.note_call(action)
         return talk.outcome(final_text=reply.text, action=action)
 
-    def _work(self, talk: "_Talk", messages: list[Mapping[str, Any]], task: Task, context: Context) -> str:
+    def _work(
+        self, talk: "_ModelCalls", messages: list[Mapping[str, Any]], task: Task, context: Context
+    ) -> str:
         for _ in range(self._options.max_steps):
             reply = talk.ask(messages, [SHELL_TOOL])
             messages.append(reply.message)
@@ -156,10 +158,12 @@ class Builtin(Harness):
         ), done.exit_code != 0
 
 
-class _Talk:
+class _ModelCalls:
     """The model calls of one task or step, with their deadline, trace and usage."""
 
-    def __init__(self, context: Context, options: BuiltinOptions, timeout_s: float, memory: _Memory) -> None:
+    def __init__(
+        self, context: Context, options: BuiltinOptions, timeout_s: float, memory: _ModelMemory
+    ) -> None:
         access = context.model_access(from_host=True)
         if access is None:
             raise TrialError(
@@ -178,7 +182,7 @@ class _Talk:
             raise TrialError("out of time", status="timeout", kind="timeout")
         return left
 
-    def ask(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> Reply:
+    def ask(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> Completion:
         reply = complete(
             self._access,
             messages,

@@ -101,8 +101,8 @@ class Upstream:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     retries: Retries = field(default_factory=Retries)
 
-    def direct(self, name: str) -> "Access":
-        return Access(
+    def direct(self, name: str) -> "UpstreamAccess":
+        return UpstreamAccess(
             provider=self.provider.name,
             name=name,
             base_url=self.base_url,
@@ -119,7 +119,7 @@ class Upstream:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Access(ModelAccess):
+class UpstreamAccess(ModelAccess):
     """A `ModelAccess` that also carries the user's settings for the provider, for our own client."""
 
     upstream: Upstream = field(repr=False)

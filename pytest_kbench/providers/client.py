@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pytest_kbench.providers.access import PROVIDERS, Access, Upstream
-from pytest_kbench.providers.failures import REFUSAL_HEADER, Failure
+from pytest_kbench.providers.access import PROVIDERS, Upstream, UpstreamAccess
+from pytest_kbench.providers.failures import REFUSAL_HEADER, ProviderFailure
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.providers.retries import Retries
 from pytest_kbench.providers.wires import WIRES, read_answer
-from pytest_kbench.providers.wires.shapes import NATIVE, Question, chat_call
+from pytest_kbench.providers.wires.shapes import NATIVE, CompletionRequest, chat_call
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.outcome import ToolCall, Usage
@@ -20,7 +20,7 @@ from pytest_kbench.records.status import Status
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
+class Completion:
     text: str
     tool_calls: tuple[ToolCall, ...]
     usage: Usage
@@ -41,7 +41,7 @@ def complete(
     timeout_s: float,
     temperature: float | None = None,
     max_tokens: int | None = None,
-) -> Reply:
+) -> Completion:
     """Ask the model, with retries, within `timeout_s`.
 
     Raises `TrialError`: `provider_error`; `timeout` at the deadline; `agent_error` of kind `context_overflow`
@@ -52,7 +52,7 @@ def complete(
     upstream = _upstream_of(access)
     wire = WIRES[upstream.wire]
     target, body = wire.write_request(
-        Question(upstream, access.name, messages, tools, temperature, max_tokens)
+        CompletionRequest(upstream, access.name, messages, tools, temperature, max_tokens)
     )
     headers = {"content-type": "application/json", "user-agent": "pytest-kbench", **wire.HEADERS}
     began = time.monotonic()
@@ -67,7 +67,7 @@ def complete(
             return attempt() if refused and _drop_refused_field(body, response.body) else response
         return dataclasses.replace(response, failure=read_answer(wire, response.body).failure)
 
-    def wait(failure: Failure, delay_s: float) -> bool:
+    def wait(failure: ProviderFailure, delay_s: float) -> bool:
         if in_time := time.monotonic() + delay_s < deadline:
             time.sleep(delay_s)
         return in_time
@@ -97,7 +97,7 @@ def complete(
     if answer.native:
         said[NATIVE] = {upstream.wire: answer.native}
     usage = answer.usage.model_copy(update={"source": "harness"})
-    return Reply(
+    return Completion(
         text=answer.text,
         tool_calls=calls,
         usage=Prices({}).priced(access.provider, access.name, usage),
@@ -124,7 +124,7 @@ def _drop_refused_field(body: dict[str, Any], error: bytes) -> bool:
 
 def _upstream_of(access: ModelAccess) -> Upstream:
     provider, address = PROVIDERS[access.provider], access.base_url.rstrip("/")
-    if isinstance(access, Access):
+    if isinstance(access, UpstreamAccess):
         upstream = dataclasses.replace(access.upstream, base_url=address, api_key=access.api_key)
     else:
         upstream = Upstream(provider=provider, base_url=address, api_key=access.api_key, wire=provider.wire)

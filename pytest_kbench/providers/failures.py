@@ -31,7 +31,7 @@ _REFUSED_CONTENT = re.compile(r"(?i)invalid|policy|content_filter|image")
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class ProviderFailure:
     kind: str
     message: str
     status: int | None = None
@@ -46,7 +46,7 @@ class Failure:
         return self.passing or self.account
 
 
-def http_failure(status: int, body: bytes, retry_after: str | None = None) -> Failure:
+def http_failure(status: int, body: bytes, retry_after: str | None = None) -> ProviderFailure:
     error: dict[str, Any] = {}
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         parsed = json.loads(body)
@@ -63,26 +63,26 @@ def http_failure(status: int, body: bytes, retry_after: str | None = None) -> Fa
         or any(str(detail.get("reason")).startswith(_ACCOUNT_REASONS) for detail in details)
         or said.startswith(_ACCOUNT_MESSAGES)
     ):
-        return Failure(f"http_{status}", message, status, account=True)
+        return ProviderFailure(f"http_{status}", message, status, account=True)
     too_large = status == 413 or (status == 429 and said.startswith("Request too large"))
     if too_large or (status in (400, 422) and _OVERFLOW.search(f"{error.get('code')} {said}")):
-        return Failure("context_overflow", message, status)
+        return ProviderFailure("context_overflow", message, status)
     delays = (str(detail["retryDelay"]).removesuffix("s") for detail in details if "retryDelay" in detail)
     wait_s = retry_after_s(retry_after or next(delays, None))
     passing = status in (408, 409, 425, 429) or status >= 500
-    return Failure(f"http_{status}", message, status, passing=passing, retry_after_s=wait_s)
+    return ProviderFailure(f"http_{status}", message, status, passing=passing, retry_after_s=wait_s)
 
 
-def error_in_reply(error: Any) -> Failure:
+def error_in_reply(error: Any) -> ProviderFailure:
     """An error that came with status 200, as it does in the middle of a stream."""
     fields = error if isinstance(error, dict) else {"message": error}
     message = f"the reply ended in an error: {str(fields.get('message'))[:600]}"
     label = f"{fields.get('type')} {fields.get('code')} {fields.get('status')}"
     if fields.get("code") in _ACCOUNT_CODES:
-        return Failure("bad_reply", message, account=True)
+        return ProviderFailure("bad_reply", message, account=True)
     if _OVERFLOW.search(f"{label} {message}"):
-        return Failure("context_overflow", message)
-    return Failure("bad_reply", message, passing=not _REFUSED_CONTENT.search(label))
+        return ProviderFailure("context_overflow", message)
+    return ProviderFailure("bad_reply", message, passing=not _REFUSED_CONTENT.search(label))
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pytest_kbench.providers.access import PROVIDERS, WireName, split_model
 from pytest_kbench.providers.loopback import Exchange, LoopbackServer
 from pytest_kbench.providers.wires import WIRES, model_and_stream, server_events, wire_of
-from pytest_kbench.providers.wires.shapes import MALFORMED, Answer, Json
+from pytest_kbench.providers.wires.shapes import MALFORMED, Json, ModelReply
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.outcome import ToolCall, Usage
 
@@ -177,7 +177,7 @@ class ScriptedModel:
         return step
 
     def _send(
-        self, exchange: Exchange, request: Request, answer: Answer, id: str, fault: Fault | None
+        self, exchange: Exchange, request: Request, answer: ModelReply, id: str, fault: Fault | None
     ) -> None:
         whole, events = WIRES[request.wire].write_reply(answer, id)
         if request.wire == "chat" and not (request.body.get("stream_options") or {}).get("include_usage"):
@@ -201,7 +201,7 @@ class ScriptedModel:
         exchange.close_connection = True
 
 
-def _answer_of(step: Part | Sequence[Part], request: Request, id: str) -> Answer:
+def _answer_of(step: Part | Sequence[Part], request: Request, id: str) -> ModelReply:
     parts = [step] if isinstance(step, Part) else list(step)
     if strange := [part for part in parts if not isinstance(part, Part)]:
         raise TypeError(f"a step is text, a Call, a Shell or a Fault, not {strange[0]!r}")
@@ -209,7 +209,7 @@ def _answer_of(step: Part | Sequence[Part], request: Request, id: str) -> Answer
         _shell_call(p, request.tools) if isinstance(p, Shell) else p for p in parts if not isinstance(p, str)
     ]
     scale = request.turn + 1
-    return Answer(
+    return ModelReply(
         text="".join(part for part in parts if isinstance(part, str)),
         calls=[ToolCall(call.name, call.arguments, f"call_{id}_{index}") for index, call in enumerate(calls)],
         usage=Usage(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_kbench.providers.access import Upstream
-from pytest_kbench.providers.failures import Failure, http_failure
+from pytest_kbench.providers.failures import ProviderFailure, http_failure
 from pytest_kbench.system.secrets import MASK, SHORTEST_SECRET
 
 # httpx imports its command line, and with it click, rich and pygments, unless that import fails. It has no
@@ -31,7 +31,7 @@ _TRIES_TO_CONNECT = 3
 class Broken(Exception):
     """The connection failed, or the reply stopped before its end."""
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: ProviderFailure) -> None:
         super().__init__(failure.message)
         self.failure = failure
 
@@ -44,7 +44,7 @@ class Response:
     body: bytes = b""
     chunks: Iterator[bytes] | None = None
     """In place of `body` while the reply still arrives. It raises `Broken`."""
-    failure: Failure | None = None
+    failure: ProviderFailure | None = None
 
 
 def send(
@@ -70,12 +70,14 @@ def send(
     try:
         response = _pool(upstream.proxy, url.scheme).handle_request(request)
     except httpx.LocalProtocolError:  # its message would quote the header, which may be the key
-        return Response(400, {}, failure=Failure("bad_request", "the request has a malformed header", 400))
+        return Response(
+            400, {}, failure=ProviderFailure("bad_request", "the request has a malformed header", 400)
+        )
     except httpx.TransportError as error:
         reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
         message = f"no answer from {url.netloc.decode()}: {error or type(error).__name__}"
         return Response(
-            502, {}, failure=Failure("no_answer" if reached else "connection", message, passing=True)
+            502, {}, failure=ProviderFailure("no_answer" if reached else "connection", message, passing=True)
         )
     status, received = response.status_code, dict(response.headers)
     if stream and response.is_success:
@@ -92,7 +94,7 @@ def send(
 
 
 def retrying(
-    upstream: Upstream, attempt: Callable[[], Response], wait: Callable[[Failure, float], bool]
+    upstream: Upstream, attempt: Callable[[], Response], wait: Callable[[ProviderFailure, float], bool]
 ) -> Response:
     """The first response that another try would not better. `wait` sleeps, or says False to give up."""
     failures = 0
@@ -114,12 +116,16 @@ def _chunks(response: httpx.Response, deadline: float | None) -> Iterator[bytes]
         for chunk in response.iter_bytes():
             size += len(chunk)
             if size > LARGEST_BODY:
-                raise Broken(Failure("bad_reply", f"the reply is larger than {LARGEST_BODY >> 20} MiB"))
+                raise Broken(
+                    ProviderFailure("bad_reply", f"the reply is larger than {LARGEST_BODY >> 20} MiB")
+                )
             if deadline and time.monotonic() > deadline:
                 raise httpx.ReadTimeout("timed out")
             yield chunk
     except httpx.RequestError as error:
-        raise Broken(Failure("cut_stream", f"the reply was cut off: {error}", passing=True)) from error
+        raise Broken(
+            ProviderFailure("cut_stream", f"the reply was cut off: {error}", passing=True)
+        ) from error
     finally:
         response.close()
 

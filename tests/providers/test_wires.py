@@ -7,7 +7,7 @@ import pytest
 
 from pytest_kbench.providers.failures import http_failure
 from pytest_kbench.providers.wires import WIRES, read_answer, server_events
-from pytest_kbench.providers.wires.shapes import Answer
+from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.outcome import ToolCall, Usage
 
 
@@ -22,7 +22,7 @@ def random_answer(rng):
         output_tokens=9,
         reasoning_tokens=4,
     )
-    return Answer(text=text(), calls=calls, usage=usage, model="m")
+    return ModelReply(text=text(), calls=calls, usage=usage, model="m")
 
 
 def essence(answer):
@@ -79,7 +79,7 @@ def test_arguments_that_are_not_an_object_are_kept_raw():
 
 
 def test_an_error_in_the_middle_of_a_stream():
-    start = WIRES["messages"].write_reply(Answer(text="a"), "1")[1][:2]
+    start = WIRES["messages"].write_reply(ModelReply(text="a"), "1")[1][:2]
     error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     failure = read_answer(WIRES["messages"], b"".join(server_events([*start, error]))).failure
     assert failure.providers_fault and "Overloaded" in failure.message

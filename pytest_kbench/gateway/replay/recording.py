@@ -16,7 +16,7 @@ from pytest_kbench.gateway.calls import Call
 from pytest_kbench.gateway.replay.masking import Mask, map_strings, replaced
 from pytest_kbench.providers.transport import Response
 from pytest_kbench.providers.wires import payloads_of
-from pytest_kbench.providers.wires.shapes import Answer
+from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.base import Record
 from pytest_kbench.records.errors import UsageError, field_problems
 from pytest_kbench.system.files import write_atomically
@@ -220,7 +220,7 @@ class Recorder:
         self._calls: list[tuple[float, StoredCall]] = []
         self._clean = functools.lru_cache(maxsize=2048)(tape.clean)  # requests then share their texts
 
-    def add(self, call: Call, response: Response, answer: Answer) -> None:
+    def add(self, call: Call, response: Response, answer: ModelReply) -> None:
         request = describe(call, self._clean, self._mask)
         request = request.model_copy(
             update={"messages": [shortened(m, self._mask) for m in request.messages]}
@@ -234,7 +234,7 @@ class Recorder:
             calls = [call for _, call in sorted(self._calls, key=lambda pair: pair[0])]
         write_recording(self._tape.path, self._tape.patterns, calls)
 
-    def _reply(self, response: Response, answer: Answer) -> StoredReply:
+    def _reply(self, response: Response, answer: ModelReply) -> StoredReply:
         content_type = response.headers.get("content-type", "application/json")
         calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in answer.calls)
         fields: dict[str, Any] = {"summary": list(filter(None, (answer.text, *calls))) or None}

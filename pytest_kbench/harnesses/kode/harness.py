@@ -14,7 +14,7 @@ from typing import Any
 from pytest_kbench.harnesses.event_stream import Event, EventStream, Failure, api_failure
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeCheck, ProbeReport
-from pytest_kbench.providers.access import Access, provider_variables
+from pytest_kbench.providers.access import UpstreamAccess, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError, choices
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess, Needs, Task, Turn
 from pytest_kbench.records.outcome import Outcome, ToolCall, Usage
@@ -272,7 +272,7 @@ class Kode:
                 status="unsupported_capability",
                 kind="no_model_access",
             )
-        upstream = access.upstream if isinstance(access, Access) else None
+        upstream = access.upstream if isinstance(access, UpstreamAccess) else None
         return {
             "extraBody": upstream.extra_body if upstream else {},
             "extraHeaders": upstream.extra_headers if upstream and not access.via_gateway else {},

@@ -9,9 +9,17 @@ from typing import Any, Protocol
 from urllib.parse import unquote
 
 from pytest_kbench.providers.access import WireName
-from pytest_kbench.providers.failures import Failure, error_in_reply
+from pytest_kbench.providers.failures import ProviderFailure, error_in_reply
 from pytest_kbench.providers.wires import chat, gemini, messages, responses
-from pytest_kbench.providers.wires.shapes import CUT, MALFORMED, Answer, Json, Prompt, Question, openai_usage
+from pytest_kbench.providers.wires.shapes import (
+    CUT,
+    MALFORMED,
+    CompletionRequest,
+    Json,
+    ModelReply,
+    Prompt,
+    openai_usage,
+)
 from pytest_kbench.records.outcome import Usage
 
 EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
@@ -24,15 +32,15 @@ _ROUTE = re.compile(
 class Wire(Protocol):
     HEADERS: Mapping[str, str]
 
-    def write_request(self, question: Question) -> tuple[str, Json]:
+    def write_request(self, request: CompletionRequest) -> tuple[str, Json]:
         """The path from the base URL, and the body."""
 
     def read_request(self, body: Json) -> Prompt: ...
 
-    def write_reply(self, answer: Answer, id: str) -> tuple[Json, list[Json]]:
+    def write_reply(self, answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
         """As one body, and as the events of a stream."""
 
-    def read_reply(self, payloads: list[Json]) -> Answer:
+    def read_reply(self, payloads: list[Json]) -> ModelReply:
         """From one body, or from the events of a stream."""
 
 
@@ -80,22 +88,22 @@ def server_events(events: Iterable[Json]) -> list[bytes]:
     ]
 
 
-def read_answer(wire: Wire, body: bytes) -> Answer:
+def read_answer(wire: Wire, body: bytes) -> ModelReply:
     """Never raises: what cannot be read has a `failure`."""
     payloads = payloads_of(body)
     for payload in payloads:
         if error := payload.get("error") or (payload.get("type") == "error" and payload):
-            return Answer(failure=error_in_reply(error))
+            return ModelReply(failure=error_in_reply(error))
     with contextlib.suppress(*MALFORMED):
         if payloads:
             answer = wire.read_reply(payloads)
             ended = answer.failure is CUT and body.rstrip().endswith(b"[DONE]")  # with no finish reason
             return dataclasses.replace(answer, failure=None) if ended else answer
         if not body or body.startswith((b"data:", b"event:", b":", b"[", b"{")):
-            return Answer(failure=CUT)
+            return ModelReply(failure=CUT)
     start = body[:120].decode(errors="replace")
-    return Answer(
-        failure=Failure("bad_reply", f"the reply is not in the API's format: {start!r}", passing=True)
+    return ModelReply(
+        failure=ProviderFailure("bad_reply", f"the reply is not in the API's format: {start!r}", passing=True)
     )
 
 

@@ -8,11 +8,11 @@ from pytest_kbench.providers.wires.shapes import (
     CUT,
     NATIVE,
     SYSTEM_ROLES,
-    Answer,
+    CompletionRequest,
     Json,
     Message,
+    ModelReply,
     Prompt,
-    Question,
     as_openai_usage,
     chat_call,
     chat_calls,
@@ -27,19 +27,19 @@ HEADERS: Mapping[str, str] = {}
 _WANTED_BACK = ("reasoning_content", "reasoning_details")
 
 
-def write_request(question: Question) -> tuple[str, Json]:
-    provider = question.upstream.provider.name
+def write_request(request: CompletionRequest) -> tuple[str, Json]:
+    provider = request.upstream.provider.name
     body = given(
-        model=question.model,
+        model=request.model,
         messages=[
             {key: value for key, value in message.items() if key != NATIVE}
             | (native_of(message, "chat") or {})
-            for message in question.messages
+            for message in request.messages
         ],
-        tools=list(question.tools),
-        temperature=question.temperature,
+        tools=list(request.tools),
+        temperature=request.temperature,
         reasoning_split=provider == "minimax" or None,
-        **{"max_completion_tokens" if provider == "openai" else "max_tokens": question.max_tokens},
+        **{"max_completion_tokens" if provider == "openai" else "max_tokens": request.max_tokens},
     )
     return "/chat/completions", body
 
@@ -60,7 +60,7 @@ def read_request(body: Json) -> Prompt:
     return Prompt(messages, {t.get("name") or t["type"]: t for t in (*tools, *(body.get("functions") or ()))})
 
 
-def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
+def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
     calls = [chat_call(call) for call in answer.calls]
     finish = "tool_calls" if calls else "stop"
     usage = as_openai_usage(answer.usage, "prompt", "completion")
@@ -82,7 +82,7 @@ def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
     return {**head, "object": "chat.completion", "choices": [choice], "usage": usage}, events
 
 
-def read_reply(payloads: list[Json]) -> Answer:
+def read_reply(payloads: list[Json]) -> ModelReply:
     text, finish, whole = "", None, None
     calls: defaultdict[Any, Json] = defaultdict(lambda: {"function": {"name": "", "arguments": ""}})
     latest = None
@@ -109,7 +109,7 @@ def read_reply(payloads: list[Json]) -> Answer:
     ):  # Gemini's thought signatures
         native["tool_calls"] = message["tool_calls"]
     usage = next((payload["usage"] for payload in reversed(payloads) if payload.get("usage")), None)
-    return Answer(
+    return ModelReply(
         text=text_of(message.get("content") or message.get("refusal")),
         calls=chat_calls(message),
         usage=openai_usage(usage, "prompt", "completion"),

@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from pytest_kbench.providers.wires.shapes import (
     CUT,
-    Answer,
+    CompletionRequest,
     Json,
     Message,
+    ModelReply,
     Prompt,
-    Question,
     chat_calls,
     given,
     halves,
@@ -26,11 +26,11 @@ _NO_SIGNATURE = "skip_thought_signature_validator"
 """Google's word for a call whose signature is not at hand. Gemini 3 refuses a call with none."""
 
 
-def write_request(question: Question) -> tuple[str, Json]:
+def write_request(request: CompletionRequest) -> tuple[str, Json]:
     contents: list[Json] = []
     names: dict[str | None, str] = {}
     own_ids: set[str | None] = set()
-    for message in question.talk:
+    for message in request.talk:
         role, text = "model" if message["role"] == "assistant" else "user", text_of(message.get("content"))
         calls = chat_calls(message)
         names |= {call.id: call.name for call in calls}
@@ -49,14 +49,14 @@ def write_request(question: Question) -> tuple[str, Json]:
             contents.append({"role": role, "parts": parts})
     declarations = [
         given(name=f["name"], description=f.get("description"), parametersJsonSchema=f["parameters"])
-        for f in question.functions
+        for f in request.functions
     ]
-    model = quote(question.model.removeprefix("models/"))
-    return f"/{question.upstream.gemini_version}/models/{model}:generateContent", given(
-        systemInstruction=question.system and {"parts": [{"text": question.system}]},
+    model = quote(request.model.removeprefix("models/"))
+    return f"/{request.upstream.gemini_version}/models/{model}:generateContent", given(
+        systemInstruction=request.system and {"parts": [{"text": request.system}]},
         contents=contents,
         tools=declarations and [{"functionDeclarations": declarations}],
-        generationConfig=given(temperature=question.temperature, maxOutputTokens=question.max_tokens),
+        generationConfig=given(temperature=request.temperature, maxOutputTokens=request.max_tokens),
     )
 
 
@@ -79,7 +79,7 @@ def read_request(body: Json) -> Prompt:
     return Prompt(messages, tools)
 
 
-def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
+def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
     tokens, thoughts = answer.usage, answer.usage.reasoning_tokens or 0
     usage = {
         "promptTokenCount": tokens.input_tokens,
@@ -104,7 +104,7 @@ def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
     return whole, [*events, chunk([{"text": ""}], last=True)]
 
 
-def read_reply(payloads: list[Json]) -> Answer:
+def read_reply(payloads: list[Json]) -> ModelReply:
     candidates = [c for payload in payloads for c in payload.get("candidates") or () if not c.get("index")]
     parts = [part for candidate in candidates for part in (candidate.get("content") or {}).get("parts") or ()]
     finish = next((c["finishReason"] for c in candidates if c.get("finishReason")), None)
@@ -114,7 +114,7 @@ def read_reply(payloads: list[Json]) -> Answer:
     def total(*keys: str) -> int | None:
         return sum(usage.get(key) or 0 for key in keys) if "promptTokenCount" in usage else None
 
-    return Answer(
+    return ModelReply(
         text="".join(part.get("text") or "" for part in parts if not part.get("thought")),
         calls=[_call_of(part["functionCall"]) for part in parts if "functionCall" in part],
         usage=Usage(

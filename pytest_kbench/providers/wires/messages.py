@@ -6,11 +6,11 @@ from typing import Any
 
 from pytest_kbench.providers.wires.shapes import (
     CUT,
-    Answer,
+    CompletionRequest,
     Json,
     Message,
+    ModelReply,
     Prompt,
-    Question,
     chat_calls,
     given,
     halves,
@@ -27,9 +27,9 @@ _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_cr
 _THOUGHTS = ("thinking", "redacted_thinking")
 
 
-def write_request(question: Question) -> tuple[str, Json]:
+def write_request(request: CompletionRequest) -> tuple[str, Json]:
     turns: list[Json] = []
-    for message in question.talk:
+    for message in request.talk:
         role, text = (
             "assistant" if message["role"] == "assistant" else "user",
             text_of(message.get("content")),
@@ -42,11 +42,11 @@ def write_request(question: Question) -> tuple[str, Json]:
             turns[-1]["content"] += blocks
         elif blocks:
             turns.append({"role": role, "content": blocks})
-    if turns and question.tools:  # a loop will send all this again, and this API caches only when asked
+    if turns and request.tools:  # a loop will send all this again, and this API caches only when asked
         turns[-1]["content"][-1] = {**turns[-1]["content"][-1], "cache_control": {"type": "ephemeral"}}
     return "/v1/messages", given(
-        model=question.model,
-        system=question.system,
+        model=request.model,
+        system=request.system,
         messages=turns,
         tools=[
             given(
@@ -54,10 +54,10 @@ def write_request(question: Question) -> tuple[str, Json]:
                 description=function.get("description"),
                 input_schema=function["parameters"],
             )
-            for function in question.functions
+            for function in request.functions
         ],
-        temperature=question.temperature,
-        max_tokens=question.max_tokens or _MAX_TOKENS,
+        temperature=request.temperature,
+        max_tokens=request.max_tokens or _MAX_TOKENS,
     )
 
 
@@ -80,7 +80,7 @@ def read_request(body: Json) -> Prompt:
     return Prompt(messages, tools)
 
 
-def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
+def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
     blocks, tokens = _blocks(answer.text, answer.calls), answer.usage
     read, written = tokens.cache_tokens or 0, tokens.cache_write_tokens or 0
     usage = {
@@ -112,7 +112,7 @@ def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
     return {**head, **stop, "content": blocks, "usage": usage | output}, events
 
 
-def read_reply(payloads: list[Json]) -> Answer:
+def read_reply(payloads: list[Json]) -> ModelReply:
     message = payloads[0] if "content" in payloads[0] else _assembled(payloads)
     blocks, usage = message["content"], dict(message.get("usage") or {})
     for step in usage.get("iterations") or ():
@@ -122,7 +122,7 @@ def read_reply(payloads: list[Json]) -> Answer:
     said = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
     read, written = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
     fresh = usage.get("input_tokens")
-    return Answer(
+    return ModelReply(
         text="".join(block["text"] for block in blocks if block["type"] == "text"),
         calls=[_call_of(block) for block in blocks if block["type"].endswith("tool_use")],
         usage=Usage(

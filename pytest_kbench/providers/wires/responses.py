@@ -7,11 +7,11 @@ from pytest_kbench.providers.failures import error_in_reply
 from pytest_kbench.providers.wires.shapes import (
     CUT,
     SYSTEM_ROLES,
-    Answer,
+    CompletionRequest,
     Json,
     Message,
+    ModelReply,
     Prompt,
-    Question,
     as_openai_usage,
     chat_calls,
     given,
@@ -27,9 +27,9 @@ HEADERS: Mapping[str, str] = {}
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-def write_request(question: Question) -> tuple[str, Json]:
+def write_request(request: CompletionRequest) -> tuple[str, Json]:
     items: list[Json] = []
-    for message in question.talk:
+    for message in request.talk:
         text = text_of(message.get("content"))
         if message["role"] == "tool":
             items.append({"type": "function_call_output", "call_id": message["tool_call_id"], "output": text})
@@ -39,12 +39,12 @@ def write_request(question: Question) -> tuple[str, Json]:
             items += [{"role": message["role"], "content": text}] if text else []
             items += map(_call_item, chat_calls(message))
     return "/responses", given(
-        model=question.model,
-        instructions=question.system,
+        model=request.model,
+        instructions=request.system,
         input=items,
-        tools=[{"type": "function", "strict": False, **function} for function in question.functions],
-        temperature=question.temperature,
-        max_output_tokens=question.max_tokens,
+        tools=[{"type": "function", "strict": False, **function} for function in request.functions],
+        temperature=request.temperature,
+        max_output_tokens=request.max_tokens,
         store=False,
         include=["reasoning.encrypted_content"],
     )
@@ -71,7 +71,7 @@ def read_request(body: Json) -> Prompt:
     return Prompt(messages, dict(_named(tools)))
 
 
-def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
+def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
     part = {"type": "output_text", "text": answer.text, "annotations": []}
     items: list[Json] = [{"type": "message", "role": "assistant", "content": [part]}] if answer.text else []
     items += map(_call_item, answer.calls)
@@ -99,7 +99,7 @@ def write_reply(answer: Answer, id: str) -> tuple[Json, list[Json]]:
     return whole, [{**event, "sequence_number": number} for number, event in enumerate(events)]
 
 
-def read_reply(payloads: list[Json]) -> Answer:
+def read_reply(payloads: list[Json]) -> ModelReply:
     ends = (p["response"] if "type" in p else p for p in payloads if p.get("type") in (None, *_LAST_EVENTS))
     response = next(ends, {})
     # Some servers leave the output out of the last event.
@@ -107,7 +107,7 @@ def read_reply(payloads: list[Json]) -> Answer:
         p["item"] for p in payloads if p.get("type") == "response.output_item.done"
     ]
     ended = "output" in response or "usage" in response or "id" in response
-    return Answer(
+    return ModelReply(
         text="".join(text_of(item["content"]) for item in items if item["type"] == "message"),
         calls=[_call_of(item) for item in items if item["type"].endswith("_call")],
         usage=openai_usage(response.get("usage"), "input", "output"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_kbench.providers.access import Upstream
-from pytest_kbench.providers.failures import Failure
+from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.records.outcome import ToolCall, Usage
 
 Json = dict[str, Any]
@@ -21,7 +21,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class CompletionRequest:
     """What our client asks, in OpenAI's chat format."""
 
     upstream: Upstream
@@ -75,7 +75,7 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Answer:
+class ModelReply:
     """A reply, streamed or not."""
 
     text: str = ""
@@ -86,10 +86,10 @@ class Answer:
     model: str | None = None
     truncated: bool = False
     native: Any = None
-    failure: Failure | None = None
+    failure: ProviderFailure | None = None
 
 
-CUT = Failure("cut_stream", "the reply stopped before its end", passing=True)
+CUT = ProviderFailure("cut_stream", "the reply stopped before its end", passing=True)
 
 
 def text_of(content: Any) -> str:
