@@ -4,7 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
@@ -15,6 +15,7 @@ from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports.figures import counted, dollars
 from pytest_kbench.reports.verdict import Decision, decide
 from pytest_kbench.runs.baseline import load_scorecards
@@ -67,7 +68,7 @@ def close_runs(
     return Closed(1 if ending.other_failure else exit_code, lines)
 
 
-def _finish(engine: Engine, run: RunDirectory) -> dict[str, Any]:
+def _finish(engine: Engine, run: RunDirectory) -> Summary:
     try:
         extra = None
         if run.info.benchmark != PYTHON:
@@ -86,11 +87,11 @@ def _results_decide(ending: Ending, *, gated: bool, resumed: bool) -> bool:
     return ending.status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
-def _is_unfinished(summary: dict[str, Any]) -> bool:
+def _is_unfinished(summary: Summary) -> bool:
     return bool(summary["missing"] or summary["errors"])
 
 
-def _is_clean(summary: dict[str, Any], resumed: bool) -> bool:
+def _is_clean(summary: Summary, resumed: bool) -> bool:
     """Whether a run may end in exit code 0. Failures of this session are pytest's to count (`xfail`)."""
     failed_before = resumed and summary["passed"] < summary["scored"]
     return bool(summary["scored"]) and not (_is_unfinished(summary) or failed_before)

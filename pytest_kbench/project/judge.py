@@ -27,6 +27,7 @@ from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent
 from pytest_kbench.records.result import CheckResult, Result, Verdict
 from pytest_kbench.records.run import DatasetInfo, RunInfo
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.listing import Reference, find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
 from pytest_kbench.runs.trial_files import TrialFolder
@@ -36,7 +37,7 @@ from pytest_kbench.system.secrets import Redactor
 @dataclass
 class Judged:
     run: RunDirectory
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: Summary = field(init=False)
     changed: list[tuple[Result, Result]] = field(default_factory=list)
     """Before and after, for each trial whose status is another."""
     skipped: dict[str, str] = field(default_factory=dict)

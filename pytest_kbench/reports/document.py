@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports import figures, overview
 from pytest_kbench.reports.blocks import Block, Folded, Heading, Lines, Table
 from pytest_kbench.reports.figures import counted, dollars, milliseconds, percent, percent_range
@@ -63,7 +64,7 @@ def _subject(run: Json) -> str:
     )
 
 
-def _attempts(summary: Json) -> Iterator[Block]:
+def _attempts(summary: Summary) -> Iterator[Block]:
     if len(summary["passAtK"]) < 2:
         return
     yield Heading("Attempts", level=3)
@@ -82,7 +83,7 @@ def _attempts(summary: Json) -> Iterator[Block]:
     )
 
 
-def _usage(summary: Json) -> Iterator[Block]:
+def _usage(summary: Summary) -> Iterator[Block]:
     rows = [
         (name, *(shown(spread[key]) for key in ("mean", "p50", "p95", "total")), str(spread["trials"]))
         for figure, (name, shown) in _PER_TRIAL.items()
@@ -105,7 +106,7 @@ def _usage(summary: Json) -> Iterator[Block]:
     yield Lines(lines)
 
 
-def _groups(summary: Json) -> Iterator[Block]:
+def _groups(summary: Summary) -> Iterator[Block]:
     for label, groups in summary["groups"].items():
         if figures.has_pass_rate(summary) and any(g["scored"] < summary["scored"] for g in groups.values()):
             rows = [

@@ -1,8 +1,8 @@
 """Figures as people read them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.scorecard import own_score
 from pytest_kbench.system.text import duration
 
@@ -36,7 +36,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def score(summary: Mapping[str, Any]) -> str:
+def score(summary: Summary) -> str:
     """The pass rate, unless that would pass for something that it is not."""
     if own := own_score(summary.get("benchmarkResult")):
         return f"score {own[0]:g}/{own[1]:g}"
@@ -45,11 +45,11 @@ def score(summary: Mapping[str, Any]) -> str:
     return "no score" if summary["passRate"] is None else percent(summary["passRate"])
 
 
-def has_pass_rate(summary: Mapping[str, Any]) -> bool:
+def has_pass_rate(summary: Summary) -> bool:
     return bool(summary["graded"]) and not own_score(summary.get("benchmarkResult"))
 
 
-def run_cost(summary: Mapping[str, Any]) -> str:
+def run_cost(summary: Summary) -> str:
     at_least = summary["costUsd"] is None and summary["knownCostUsd"] is not None
     return "≥" * at_least + dollars(summary["knownCostUsd"])
 

@@ -92,7 +92,7 @@ def stored_runs(folder: Path = DEFAULT_RUNS) -> dict[str, Any]:
             "label": run.info.label,
             "commit": run.info.commit,
             "score": figures.score(summary),
-            **{key: summary[key] for key in kept},
+            **{key: summary.get(key) for key in kept},
             "flagged": len(summary["integrity"]),
             "notes": overview.run_notes(run.info, summary),
             "remarks": overview.remarks(run.info, summary),

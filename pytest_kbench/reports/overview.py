@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytest_kbench.records.run import RunInfo
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports import figures
 from pytest_kbench.reports.blocks import Block, Heading, Lines, Table, terminal_lines
 from pytest_kbench.reports.figures import counted, percent, points
@@ -26,7 +27,7 @@ def run_names(runs: Sequence[RunInfo]) -> list[str]:
     return names
 
 
-def run_notes(run: RunInfo, summary: Json) -> list[str]:
+def run_notes(run: RunInfo, summary: Summary) -> list[str]:
     """Why the score may not mean what it seems to."""
     notes = run.caveats()
     if run.shard:
@@ -40,7 +41,7 @@ def run_notes(run: RunInfo, summary: Json) -> list[str]:
     return notes
 
 
-def remarks(run: RunInfo, summary: Json) -> list[str]:
+def remarks(run: RunInfo, summary: Summary) -> list[str]:
     """The same in a word or two each, for a list of runs."""
     dataset, planned = run.dataset, len(run.planned or ())
     said = {
@@ -56,7 +57,7 @@ def remarks(run: RunInfo, summary: Json) -> list[str]:
 
 
 def score_blocks(
-    names: Sequence[str], summaries: Sequence[Json | None], notes: Sequence[Sequence[str]]
+    names: Sequence[str], summaries: Sequence[Summary | None], notes: Sequence[Sequence[str]]
 ) -> list[Block]:
     """A run that is known only from a baseline file has no summary, and so no row."""
     flags = shared_notes(names, [flag_notes(summary) if summary else [] for summary in summaries], "flagged")
@@ -65,10 +66,10 @@ def score_blocks(
     return [score_table(list(rows), list(rows.values())), lines] if rows else [lines]
 
 
-def score_table(names: Sequence[str], summaries: Sequence[Json]) -> Table:
+def score_table(names: Sequence[str], summaries: Sequence[Summary]) -> Table:
     rated = [figures.has_pass_rate(summary) for summary in summaries]
 
-    def column(cell: Callable[[Json], object]) -> list[str]:
+    def column(cell: Callable[[Summary], object]) -> list[str]:
         return [str(cell(summary)) for summary in summaries]
 
     columns = {"run": list(names), "pass rate" if all(rated) else "score": column(figures.score)}
@@ -79,8 +80,9 @@ def score_table(names: Sequence[str], summaries: Sequence[Json]) -> Table:
     columns["passed/planned" if all(rated) else "ok/planned"] = column(
         lambda s: f"{s['passed']}/{s['planned']}"
     )
-    for title, key in (("scored", "scored"), ("errored", "errors"), ("missing", "missing")):
-        columns[title] = [str(summary[key]) for summary in summaries]
+    columns["scored"] = column(lambda s: s["scored"])
+    columns["errored"] = column(lambda s: s["errors"])
+    columns["missing"] = column(lambda s: s["missing"])
     for key in ("skipped", "retries"):
         if any(summary[key] for summary in summaries):
             columns[key] = [str(summary[key]) for summary in summaries]
@@ -101,7 +103,7 @@ def shared_notes(names: Sequence[str], notes: Sequence[Sequence[str]], word: str
     ]
 
 
-def flag_notes(summary: Json) -> list[str]:
+def flag_notes(summary: Summary) -> list[str]:
     """One line for each kind of integrity flag."""
     kinds: dict[str, Counter[str]] = {}
     for flag in summary["integrity"]:
@@ -161,7 +163,7 @@ def _change(change: Json) -> str:
     return f"{change['instanceId']}{tries}"
 
 
-def closing_lines(runs: Sequence[tuple[RunDirectory, Mapping[str, Any]]]) -> list[str]:
+def closing_lines(runs: Sequence[tuple[RunDirectory, Summary]]) -> list[str]:
     """`runs` pairs each run with its summary."""
     names = run_names([run.info for run, _ in runs])
     summaries = [summary for _, summary in runs]
@@ -174,7 +176,7 @@ def closing_lines(runs: Sequence[tuple[RunDirectory, Mapping[str, Any]]]) -> lis
     return terminal_lines(blocks)
 
 
-def _repeatability(summary: Mapping[str, Any]) -> list[str]:
+def _repeatability(summary: Summary) -> list[str]:
     k = len(summary["passAtK"])
     if k < 2:
         return []

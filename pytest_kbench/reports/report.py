@@ -9,7 +9,7 @@ from pytest_kbench.reports import overview
 from pytest_kbench.reports.figures import counted, percent
 from pytest_kbench.runs.audit import FAULTS, Audit
 from pytest_kbench.runs.compare import compare_with_first, some_of
-from pytest_kbench.runs.listing import benchmark_result
+from pytest_kbench.runs.listing import with_benchmark_result
 from pytest_kbench.runs.scorecard import Scorecard, agent_ms, own_score
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.runs.summary import Tally
@@ -52,7 +52,7 @@ def json_text(value: object) -> str:
 
 
 def _entry(run: RunDirectory, tally: Tally, audit: Audit | None) -> dict[str, Any]:
-    summary = tally.summary() | benchmark_result(run)
+    summary = with_benchmark_result(tally.summary(), run)
     tally.card.own_score = own_score(summary.get("benchmarkResult"))
     notes = overview.run_notes(run.info, summary)
     if not run.info.ended_at and run.info.planned is not None:

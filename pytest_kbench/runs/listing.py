@@ -4,11 +4,12 @@ import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.scorecard import Scorecard, own_score
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
 from pytest_kbench.runs.summary import summarize
@@ -45,7 +46,7 @@ def is_file_of_run(path: Path) -> bool:
     return path.name == "run.json" or (path.name == "summary.json" and _is_run(path.parent))
 
 
-def list_runs(folder: Path = DEFAULT_RUNS) -> tuple[list[tuple[RunDirectory, dict[str, Any]]], list[str]]:
+def list_runs(folder: Path = DEFAULT_RUNS) -> tuple[list[tuple[RunDirectory, Summary]], list[str]]:
     """The runs in `folder` with their summaries, newest first, and why any others cannot be read."""
     runs, problems = [], []
     sessions = [folder] if _is_run(folder) else _subfolders(folder)
@@ -58,23 +59,23 @@ def list_runs(folder: Path = DEFAULT_RUNS) -> tuple[list[tuple[RunDirectory, dic
     return [(run, _summary(run)) for run in runs], problems
 
 
-def benchmark_result(run: RunDirectory) -> dict[str, Any]:
-    """The one part of a summary that the results cannot give again: `benchmarkResult`, or nothing."""
+def with_benchmark_result(summary: Summary, run: RunDirectory) -> Summary:
+    """Adds the one part of the stored summary that the results cannot give again."""
     result = _stored_summary(run).get("benchmarkResult")
-    return {"benchmarkResult": result} if isinstance(result, dict) else {}
+    return {**summary, "benchmarkResult": result} if isinstance(result, dict) else summary
 
 
 def read_scorecard(run: RunDirectory) -> Scorecard:
     card = Scorecard(run.info, run.results())
-    card.own_score = own_score(benchmark_result(run).get("benchmarkResult"))
+    card.own_score = own_score(_stored_summary(run).get("benchmarkResult"))
     return card
 
 
-def _summary(run: RunDirectory) -> dict[str, Any]:
+def _summary(run: RunDirectory) -> Summary:
     stored = _stored_summary(run)
     if run.info.ended_at and stored.keys() >= summarize(run.info, ()).keys():
-        return stored
-    return summarize(run.info, run.results()) | benchmark_result(run)
+        return cast(Summary, stored)
+    return with_benchmark_result(summarize(run.info, run.results()), run)
 
 
 def _stored_summary(run: RunDirectory) -> dict[str, Any]:

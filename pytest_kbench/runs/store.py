@@ -15,6 +15,7 @@ from pytest_kbench.records.errors import UsageError, field_problems
 from pytest_kbench.records.outcome import TraceEvent
 from pytest_kbench.records.result import FileRef, Flag, Result
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.summary import summarize
 from pytest_kbench.system.files import append_whole, folder_name, locked, write_json
 
@@ -177,7 +178,7 @@ class RunDirectory:
                     self.damaged[os.path.relpath(path, self.path)] = _why(error)
         return []
 
-    def rebuild(self, benchmark_result: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def rebuild(self, benchmark_result: Mapping[str, Any] | None = None) -> Summary:
         """Write `summary.json` and the two `.jsonl` files from the results. Returns the summary."""
         summary = summarize(self.info, self._rewriting_outputs())
         if benchmark_result is not None:

@@ -3,12 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from pytest_kbench.records.outcome import Usage
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
 from pytest_kbench.records.status import ERRORS, SCORED, Status
+from pytest_kbench.records.summary import GroupRate, Rates, Spending, Spread, Summary
 from pytest_kbench.runs import statistics
 from pytest_kbench.runs.scorecard import Scorecard, agent_ms
 from pytest_kbench.runs.statistics import Tries
@@ -17,7 +17,7 @@ _EXAMPLES = 5
 _LONGEST_DETAIL = 300
 
 
-def summarize(run: RunInfo, results: Iterable[Result]) -> dict[str, Any]:
+def summarize(run: RunInfo, results: Iterable[Result]) -> Summary:
     """Reads `results` once, to the end, and keeps only figures."""
     tally = Tally(run)
     for result in results:
@@ -46,10 +46,11 @@ class Tally:
             self._groups[group].add(result.instance_id)
         self._flags += [(*result.key, flag.kind, flag.detail[:_LONGEST_DETAIL]) for flag in result.integrity]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         statuses, card = self._statuses, self.card
         total = statuses.total()
         missing = sum(score.missing for score in card.instances.values())
+        resolved = statuses["ok"] if card.graded else 0
         return {
             "formatVersion": FORMAT_VERSION,
             "runId": card.info.run_id,
@@ -73,7 +74,7 @@ class Tally:
                 for name, score in card.scored().items()
                 if card.graded and 0 < score.passed < score.scored
             ],
-            **self._usage.summary(resolved=statuses["ok"] if card.graded else 0),
+            **self._usage.summary(resolved),  # type: ignore[typeddict-item]  # mypy wants NotRequired keys here
             "groups": self._group_rates() if card.graded else {},
             "failures": [
                 {
@@ -90,8 +91,8 @@ class Tally:
             ],
         }
 
-    def _group_rates(self) -> dict[str, dict[str, Any]]:
-        groups: dict[str, dict[str, Any]] = {}
+    def _group_rates(self) -> dict[str, dict[str, GroupRate]]:
+        groups: dict[str, dict[str, GroupRate]] = {}
         for (label, value), names in sorted(self._groups.items()):
             tries = Counter(score.tries for name in names if (score := self.card.instances[name]).scored)
             if tries:
@@ -99,18 +100,18 @@ class Tally:
         return groups
 
 
-def _pass_rate(tries: Counter[Tries]) -> dict[str, Any]:
+def _pass_rate(tries: Counter[Tries]) -> GroupRate:
     passed, scored = map(sum, zip(*tries.elements(), strict=True))
     interval = list(statistics.pass_interval(tries))
     return {"passed": passed, "scored": scored, "passRate": passed / scored, "interval": interval}
 
 
-def _rates(tries: Counter[Tries]) -> dict[str, Any]:
-    rate = _pass_rate(tries) if tries else {}
+def _rates(tries: Counter[Tries]) -> Rates:
+    rate = _pass_rate(tries) if tries else None
     attempts = range(1, max((tried for _, tried in tries), default=0) + 1)
     return {
-        "passRate": rate.get("passRate"),
-        "interval": rate.get("interval"),
+        "passRate": rate["passRate"] if rate else None,
+        "interval": rate["interval"] if rate else None,
         "passAtK": {str(k): statistics.pass_at_k(tries, k) for k in attempts},
         "passHatK": {str(k): statistics.pass_hat_k(tries, k) for k in attempts},
         "instancesAtK": {str(k): sum(n for (_, tried), n in tries.items() if tried >= k) for k in attempts},
@@ -148,7 +149,7 @@ class _UsageTally:
             self._cacheable += usage.input_tokens
         self._tools.update(result.tool_calls or {})
 
-    def summary(self, resolved: int) -> dict[str, Any]:
+    def summary(self, resolved: int) -> Spending:
         spent = math.fsum(self._spent) if self._spent else None
         whole = None if self._unpriced else spent
         return {
@@ -165,7 +166,7 @@ class _UsageTally:
 _NO_USAGE = Usage.model_construct()
 
 
-def _spread(values: list[float]) -> dict[str, float] | None:
+def _spread(values: list[float]) -> Spread | None:
     if not values:
         return None
     ordered, total = sorted(values), math.fsum(values)

@@ -1,0 +1,94 @@
+"""`summary.json`, key for key. An unknown figure is `None`, never 0."""
+
+from typing import Any, NotRequired, TypedDict
+
+from pytest_kbench.records.status import Status
+
+
+class Spread(TypedDict):
+    """Of one figure, over the scored trials that know it."""
+
+    trials: int
+    total: float
+    mean: float
+    p50: float
+    p95: float
+
+
+class GroupRate(TypedDict):
+    passed: int
+    scored: int
+    passRate: float
+    interval: list[float]
+
+
+class FlakyInstance(TypedDict):
+    instanceId: str
+    passed: int
+    scored: int
+
+
+class FailureCause(TypedDict):
+    status: Status
+    kind: str | None
+    count: int
+    examples: list[str]
+
+
+class TrialFlag(TypedDict):
+    instanceId: str
+    attempt: int
+    kind: str
+    detail: str
+
+
+class Rates(TypedDict):
+    passRate: float | None
+    interval: list[float] | None
+    """95%: low, high."""
+    passAtK: dict[str, float]
+    passHatK: dict[str, float]
+    instancesAtK: dict[str, int]
+    estimatedPassHatK: dict[str, float]
+
+
+class Spending(TypedDict):
+    perTrial: dict[str, Spread | None]
+    knownCostUsd: float | None
+    unpricedTrials: int
+    costUsd: float | None
+    """Known only if each trial's is."""
+    costPerResolvedUsd: float | None
+    cacheHitRate: float | None
+    toolCalls: dict[str, int]
+
+
+class Summary(Rates, Spending):
+    """The figures of a run."""
+
+    formatVersion: int
+    runId: str
+    total: int
+    """Trials with a result."""
+    passed: int
+    unresolved: int
+    errored: int
+    """As the original kbench counts: neither `ok` nor `unresolved`. `errors` is our count."""
+    accuracy: float
+    """As the original kbench counts: `passed` of `total`. `passRate` is our figure."""
+    byStatus: dict[Status, int]
+    planned: int
+    scored: int
+    errors: int
+    skipped: int
+    missing: int
+    retries: int
+    instances: int
+    graded: bool
+    flaky: list[FlakyInstance]
+    groups: dict[str, dict[str, GroupRate]]
+    """By label, then by its value."""
+    failures: list[FailureCause]
+    integrity: list[TrialFlag]
+    benchmarkResult: NotRequired[dict[str, Any]]
+    """The benchmark's own figures: the one part that the results cannot give again."""
