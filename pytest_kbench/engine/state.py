@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_kbench.engine.catalog import Catalog
-from pytest_kbench.engine.models import Models
 from pytest_kbench.engine.placement import Placement
 from pytest_kbench.engine.plan import Plan, PlannedRun, RunKey
+from pytest_kbench.gateway.models import Models
 from pytest_kbench.plugin import STARTED
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.benchmark import Dataset, Instance

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from pytest_kbench.engine.models import ModelLink
 from pytest_kbench.engine.placement import Misfit
 from pytest_kbench.engine.state import Engine, Slot
+from pytest_kbench.gateway.models import TrialModels
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Harness, Mode, ModelAccess, SessionHarness, Task, TaskHarness, Turn
@@ -74,7 +74,7 @@ class RunningTrial:
         self._mode: Mode = mode
         self._sandbox: Sandbox | None = None
         self._stack = contextlib.ExitStack()
-        self._link: ModelLink | None = None
+        self._link: TrialModels | None = None
 
     def open(self) -> None:
         """Raises `NotStarted` if the trial must stay missing."""

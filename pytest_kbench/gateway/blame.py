@@ -1,11 +1,79 @@
 """Whose fault a failed call is. An error is a free retry, so the agent must not be able to earn one."""
 
+import dataclasses
+import heapq
 import json
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from pytest_kbench.gateway.calls import Call
-from pytest_kbench.gateway.settling import Ending
+from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.providers.failures import ProviderFailure
+from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
+from pytest_kbench.records.status import SCORED, Status
+
+_FROM_THE_WIRE = ("model_call", "tool_call", "tool_result")
+_CLAIMED_EXCUSES = ("provider_error", "infra_error", "benchmark_error")
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    """How the gateway says that a trial ends, whatever the agent says."""
+
+    status: Status
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """What the gateway saw of one task or step."""
+
+    events: Sequence[TraceEvent] = ()
+    usage: Usage | None = None
+    ruling: Ruling | None = None
+    healthy: bool = False
+    """The agent called, and nothing that went wrong was a provider's doing."""
+    overflow: str | None = None
+    """The provider's message, if the last call was too large for the model."""
+
+
+def settled(outcome: Outcome, traffic: Traffic, flag: Callable[[str, str], None]) -> Outcome:
+    outcome = _with_wire_trace(outcome, traffic)
+    said = outcome.error.message if outcome.error else outcome.status
+    if traffic.ruling:
+        ruling = traffic.ruling
+    elif traffic.overflow and outcome.status not in ("ok", "timeout"):
+        ruling = Ruling("agent_error", "context_overflow", traffic.overflow)
+    elif traffic.healthy and outcome.status not in SCORED:
+        message = f"{said}\n(reported as {outcome.status}, but the gateway saw no fault of the provider's)"
+        ruling = Ruling("agent_error", "false_excuse", message)
+    else:
+        if outcome.status in _CLAIMED_EXCUSES:
+            flag(
+                "unverified_excuse",
+                f"the harness reported {outcome.status}, which the gateway cannot confirm",
+            )
+        return outcome
+    error = ErrorInfo(type=ruling.kind, message=ruling.message)
+    return dataclasses.replace(outcome, status=ruling.status, failure_kind=ruling.kind, error=error)
+
+
+def _with_wire_trace(outcome: Outcome, traffic: Traffic) -> Outcome:
+    if not any(event.type == "model_call" for event in traffic.events):
+        trace = (*outcome.trace, *traffic.events)
+        return dataclasses.replace(outcome, trace=trace, usage=outcome.usage or traffic.usage)
+    spans = [event for event in outcome.trace if event.source == "spans"]
+    own = [event for event in outcome.trace if event.source != "spans" and event.type not in _FROM_THE_WIRE]
+    # Each keeps its own order: a sort would tear calls that overlap apart from their tool calls.
+    trace = tuple(heapq.merge(own, traffic.events, key=lambda event: event.ts))
+    outcome = dataclasses.replace(outcome, trace=trace, usage=traffic.usage)
+    if spans:
+        from pytest_kbench.gateway.otlp.merge import with_spans
+
+        return with_spans(outcome, spans)
+    return outcome
+
 
 CUTS_TO_GIVE_UP = 3
 """In a row. A stream that has begun cannot be tried again here, so the agent gets the chance."""
@@ -29,18 +97,18 @@ class Blame:
         self._provider, self._model, self._fixed_opening = provider, model, fixed_opening
         self._served = False
         self._cuts = 0
-        self.trouble: Ending | None = None
+        self.trouble: Ruling | None = None
         """A fault of the provider's that no good reply has followed."""
         self.doubt = False
         """The agent has met a fault that does not end the trial: a cut stream, or another provider's."""
         self.overflow: str | None = None
 
-    def succeeded(self, call: Call) -> None:
+    def succeeded(self, call: ModelCall) -> None:
         self._served, self.overflow = True, None
         if self._counts(call):
             self._cuts, self.trouble = 0, None
 
-    def failed(self, call: Call, failure: ProviderFailure, *, for_good: bool) -> Ending | None:
+    def failed(self, call: ModelCall, failure: ProviderFailure, *, for_good: bool) -> Ruling | None:
         """The end of the trial, if this is one. `for_good` says that the gateway has done its retries."""
         self.overflow = failure.message if failure.kind == "context_overflow" else None
         if self._opening_is_refused(call, failure):
@@ -52,25 +120,25 @@ class Blame:
         if not self._counts(call):
             self.doubt = True
             return None
-        self.trouble = Ending(
+        self.trouble = Ruling(
             "provider_error", failure.kind, f"{call.upstream.provider.name}: {failure.message}"
         )
         return self.trouble if for_good else None
 
-    def was_cut(self, call: Call, failure: ProviderFailure) -> Ending | None:
+    def was_cut(self, call: ModelCall, failure: ProviderFailure) -> Ruling | None:
         self.doubt |= failure.providers_fault
         self._cuts += failure.providers_fault and self._counts(call)
         return self.failed(call, failure, for_good=failure.account or self._cuts >= CUTS_TO_GIVE_UP)
 
-    def _counts(self, call: Call) -> bool:
+    def _counts(self, call: ModelCall) -> bool:
         return self._model is None or call.upstream.provider.name == self._provider
 
-    def _opening_is_refused(self, call: Call, failure: ProviderFailure) -> bool:
+    def _opening_is_refused(self, call: ModelCall, failure: ProviderFailure) -> bool:
         """The model does not take this harness's tools or settings, so it was never tried."""
         invalid = failure.kind in ("http_400", "http_422") and not failure.account
         return invalid and self._fixed_opening and not self._served and call.model == self._model
 
-    def _model_is_refused(self, call: Call, failure: ProviderFailure) -> bool:
+    def _model_is_refused(self, call: ModelCall, failure: ProviderFailure) -> bool:
         """The user's own choice of model or address is wrong. It shows before the agent has done anything."""
         if self._served or failure.status is None or call.model != (self._model or call.model):
             return False
@@ -80,10 +148,10 @@ class Blame:
         return redirected or failure.status == 403 or (failure.status == 404 and not _refers_back(call))
 
 
-def _on_usual_path(call: Call) -> bool:
+def _on_usual_path(call: ModelCall) -> bool:
     return bool(re.fullmatch(_USUAL_PATHS[call.upstream.provider.wire], call.path))
 
 
-def _refers_back(call: Call) -> bool:
+def _refers_back(call: ModelCall) -> bool:
     """Whether the request names something kept at the provider, which may be what was not found."""
     return bool(_REFERENCE.search(json.dumps(call.fields)))

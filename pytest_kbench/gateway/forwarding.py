@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from urllib.parse import unquote
 
-from pytest_kbench.gateway.calls import Call
+from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.providers.loopback import KEY_HEADERS
 from pytest_kbench.providers.transport import Response, retrying, send
@@ -35,7 +35,7 @@ _NOT_RETURNED = {*_PER_CONNECTION, "content-encoding", "set-cookie", "alt-svc"}
 
 
 class Forwarding:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ModelCall) -> None:
         self._call = call
         options = (call.fields or {}).get("stream_options")
         self._options = options if isinstance(options, dict) else {}

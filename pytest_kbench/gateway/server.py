@@ -1,16 +1,276 @@
 """The loopback endpoint: from a request's token and path to a trial's line and a provider."""
 
+import contextlib
+import dataclasses
 import re
 import secrets
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from pytest_kbench.gateway.calls import AGENT, Call
-from pytest_kbench.gateway.line import Line
+from pytest_kbench.gateway.blame import Blame, Ruling, Traffic
+from pytest_kbench.gateway.calls import AGENT, ModelCall, Tracer
+from pytest_kbench.gateway.forwarding import Forwarding, without_usage_event
+from pytest_kbench.gateway.replay.player import Divergence, Replayer
+from pytest_kbench.gateway.replay.recording import RecordingWriter
 from pytest_kbench.providers.access import Upstream
+from pytest_kbench.providers.failures import REFUSAL_HEADER, ProviderFailure
 from pytest_kbench.providers.loopback import Exchange, LoopbackServer
-from pytest_kbench.providers.wires import wire_of
+from pytest_kbench.providers.prices import Prices, unknown_price
+from pytest_kbench.providers.transport import Broken, Response
+from pytest_kbench.providers.wires import WIRES, read_answer, usage_in, wire_of
+from pytest_kbench.providers.wires.shapes import ModelReply
+from pytest_kbench.records.outcome import Usage
+
+UNPRICED = "unpriced_model"
+_LAST_BYTES_S = 2.0
+"""An agent can be gone once it has a stream's last event, before the stream has ended here."""
+_BETWEEN_CALLS_S = 0.05
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Terms:
+    """What a trial's line is told, and whom it tells."""
+
+    provider: str
+    model: str | None
+    fixed_opening: bool
+    prices: Prices
+    capped: bool
+    """The run or the trial has a cap, so no call may go unpriced."""
+    trial_cap_usd: float | None
+    spend: Callable[[float | None], None]
+    flag: Callable[[str, str], None]
+    stop_agent: Callable[[], None]
+    recorder: RecordingWriter | None = None
+    replayer: Replayer | None = None
+
+
+class Meter:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._blame = Blame(terms.provider, terms.model, fixed_opening=terms.fixed_opening)
+        self._tracer = Tracer()
+        self._usages: list[Usage] = []
+        self._spent_usd = 0.0
+        self._called = False
+        self._incomplete = False
+        """A provider has left a gap in the trial's traffic."""
+        self._open: list[float] = []
+        """When each call began that is not booked yet."""
+        self._booking = 0
+        self.ruling: Ruling | None = None
+
+    def serve(self, call: ModelCall, exchange: Exchange) -> None:
+        if call.role == AGENT:
+            self.note_attempt()
+        if call.wire and call.fields is None:
+            return exchange.reply_error(400, "the body must be a JSON object, and not compressed")
+        if refusal := self._refusal(call):
+            return _refuse(exchange, refusal)
+        with self._changed:
+            self._open.append(call.began)
+        try:
+            self._relay(call, exchange)
+        except Divergence as divergence:
+            _refuse(exchange, self.end(divergence.ruling))
+        finally:
+            with self._changed:
+                self._open.remove(call.began)
+                self._changed.notify_all()
+
+    def note_attempt(self) -> None:
+        """The agent has reached the gateway, if only to be turned away."""
+        self._called = True
+
+    def take(self) -> Traffic:
+        """What the agent's calls came to since the last time."""
+        with self._changed:
+            self._await_calls(0 if self._blame.trouble else _LAST_BYTES_S)
+            if self._open and not self._blame.trouble:
+                waited_s = time.monotonic() - min(self._open)
+                detail = f"a model call was still open after {waited_s:.0f} s; its tokens are not counted"
+                self._terms.flag("unfinished_call", detail)
+            traffic = Traffic(
+                events=self._tracer.take(),
+                usage=Usage.total(self._usages),
+                ruling=self.ruling or self._blame.trouble,
+                healthy=self._called and not self._blame.doubt,
+                overflow=self._blame.overflow,
+            )
+            self._usages, self._called = [], False
+            if traffic.ruling and traffic.ruling.status == "provider_error":
+                # It has been told. A benchmark that goes on gives the provider another chance.
+                self.ruling = self._blame.trouble = None
+                self._incomplete = True
+            return traffic
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._changed:
+            self._await_calls(0)
+
+    @property
+    def provider_failed(self) -> bool:
+        return self._incomplete or self._blame.trouble is not None
+
+    def _await_calls(self, patience_s: float) -> None:
+        self._changed.wait_for(lambda: not self._open, patience_s)
+        self._changed.wait_for(lambda: not self._booking)
+
+    def _refusal(self, call: ModelCall) -> Ruling | None:
+        terms, provider = self._terms, call.upstream.provider.name
+        if call.role != AGENT:
+            return None
+        if self.ruling is None and terms.trial_cap_usd is not None:
+            with self._changed:
+                self._await_calls(_BETWEEN_CALLS_S)
+            if self._spent_usd >= terms.trial_cap_usd:
+                cap = f"--kbench-max-trial-cost is ${terms.trial_cap_usd:g}"
+                message = f"the agent has spent ${self._spent_usd:.4g}, and {cap}"
+                self.end(Ruling("agent_error", "cost_cap", message))
+        if (
+            self.ruling is None
+            and terms.capped
+            and call.wire
+            and not terms.prices.knows(provider, call.model)
+        ):
+            unpriced = Ruling("agent_error", UNPRICED, unknown_price(call.model))
+            if terms.model is None:
+                return self.end(unpriced)
+            terms.flag(UNPRICED, unpriced.message)
+            return unpriced
+        return self.ruling
+
+    def end(self, ruling: Ruling) -> Ruling:
+        with self._changed:
+            self.ruling = self.ruling or ruling
+        self._terms.stop_agent()
+        return ruling
+
+    def _relay(self, call: ModelCall, exchange: Exchange) -> None:
+        def wait(failure: ProviderFailure, delay_s: float) -> bool:
+            if call.role == AGENT and call.wire:
+                with self._changed:
+                    self._blame.failed(call, failure, for_good=False)
+            # An agent that tired of waiting asks again by itself. A reply that nobody reads would be billed too.
+            return not (self._closed.wait(delay_s) or self.ruling or exchange.hung_up())
+
+        forwarding, replayer = Forwarding(call), self._terms.replayer
+        response = replayer.response(call) if replayer else forwarding.response(wait)
+        if response.chunks is not None:
+            return self._stream(call, response, exchange, hide_usage=forwarding.asks_for_usage)
+        latency_s = time.monotonic() - call.began
+        with self._books():
+            ruling = None
+            if call.role == AGENT and call.wire and response.failure:
+                with self._changed:
+                    given_up = response.failure.passing and exchange.hung_up()
+                    ruling = self._blame.failed(call, response.failure, for_good=not given_up)
+            if ruling:
+                _refuse(exchange, self.end(ruling))
+            elif response.failure and not response.body:
+                exchange.reply_error(response.status, response.failure.message)
+            else:
+                exchange.reply(response.status, response.headers, response.body)
+            self._book(call, response, latency_s)
+
+    def _stream(self, call: ModelCall, response: Response, exchange: Exchange, *, hide_usage: bool) -> None:
+        received = bytearray()
+
+        def kept() -> Iterator[bytes]:
+            # If the agent hangs up, the rest is still read: it is billed, and the counts come last.
+            for chunk in response.chunks or ():
+                received.extend(chunk)
+                yield chunk
+                if self._closed.is_set():
+                    return
+
+        exchange.begin_stream(response.status, response.headers)
+        broken = None
+        try:
+            for chunk in without_usage_event(kept()) if hide_usage else kept():
+                exchange.send_chunk(chunk)
+        except Broken as error:
+            broken = error.failure
+        latency_s = time.monotonic() - call.began
+        with self._books():
+            if broken:
+                exchange.close_connection = True
+            else:
+                exchange.end_stream()
+            failure = self._book(call, dataclasses.replace(response, body=bytes(received)), latency_s)
+            if failure and call.role == AGENT:
+                with self._changed:
+                    ruling = self._blame.was_cut(call, broken or failure)
+                if ruling:
+                    self.end(ruling)
+
+    @contextlib.contextmanager
+    def _books(self) -> Iterator[None]:
+        """Held from before the agent has its whole reply, so that `take` never misses a finished call."""
+        with self._changed:
+            self._booking += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._booking -= 1
+                self._changed.notify_all()
+
+    def _book(self, call: ModelCall, response: Response, latency_s: float) -> ProviderFailure | None:
+        terms = self._terms
+        if response.failure:
+            answer = ModelReply(failure=response.failure)
+        elif call.wire:
+            answer = read_answer(WIRES[call.wire], response.body)
+        else:
+            answer = ModelReply(usage=usage_in(response.body) if call.method == "POST" else Usage())
+        if call.wire and call.role == AGENT and not answer.failure:
+            with self._changed:
+                self._blame.succeeded(call)
+        if answer.failure and answer.failure.providers_fault:
+            self._incomplete |= call.role != AGENT
+        elif terms.recorder:
+            terms.recorder.add(call, response, answer)
+        billed = not answer.failure and (call.wire or answer.usage.input_tokens is not None)
+        if billed:
+            answer = dataclasses.replace(answer, usage=self._priced(call, answer))
+            terms.spend(answer.usage.cost_usd)
+        if call.role == AGENT:
+            with self._changed:
+                if billed:
+                    self._usages.append(answer.usage)
+                    self._spent_usd += answer.usage.cost_usd or 0
+                if call.wire:
+                    self._tracer.add(call, answer, latency_s)
+        return answer.failure
+
+    def _priced(self, call: ModelCall, answer: ModelReply) -> Usage:
+        prices, provider = self._terms.prices, call.upstream.provider.name
+        # An alias or a deployment has no price, but the reply names the model behind it.
+        costs = (
+            prices.cost(provider, model, answer.usage, hour_cache_tokens=answer.hour_cache_tokens)
+            for model in (call.model, answer.model)
+            if model
+        )
+        cost_usd = next((cost for cost in costs if cost is not None), None)
+        if cost_usd is None and self._terms.capped:
+            self._terms.flag(
+                "unknown_cost", f"a call to {call.model} has no known cost, so the cap missed it"
+            )
+        return answer.usage.model_copy(update={"cost_usd": cost_usd, "source": "gateway"})
+
+
+def _refuse(exchange: Exchange, ruling: Ruling) -> None:
+    """400 is the one status that no agent CLI retries for long."""
+    headers = {REFUSAL_HEADER: f"{ruling.status} {ruling.kind}", "x-should-retry": "false"}
+    exchange.reply_error(400, ruling.message, headers)
+
 
 _TARGET = re.compile(r"/(?P<provider>\w+)(?P<path>/[\w./:%@+~-]*)(?:\?(?P<query>[!-\"$-~]*))?", re.ASCII)
 _BESIDE_GENERATING = re.compile(
@@ -21,10 +281,10 @@ _BESIDE_GENERATING = re.compile(
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Grant:
+class Permission:
     """What one token is good for."""
 
-    line: Line
+    meter: Meter
     role: str
     upstreams: Mapping[str, Upstream]
     whole_api: bool = False
@@ -35,38 +295,42 @@ class Gateway:
     """One for each worker, listening from when it is made until `close`."""
 
     def __init__(self) -> None:
-        self._grants: dict[str, Grant] = {}
+        self._permissions: dict[str, Permission] = {}
         self.standing_token = _new_token()
         """For an agent in this process, which may keep its client. It stands for the trial now running."""
         self._server = LoopbackServer(self._answer)
         self.port, self.url = self._server.port, self._server.url
 
-    def admit(self, grant: Grant, *, in_process: bool) -> str:
+    def admit(self, permission: Permission, *, in_process: bool) -> str:
         """A token that is good until `dismiss`."""
         token = self.standing_token if in_process else _new_token()
-        self._grants[token] = grant
+        self._permissions[token] = permission
         return token
 
-    def dismiss(self, line: Line) -> None:
-        self._grants = {token: grant for token, grant in self._grants.items() if grant.line is not line}
+    def dismiss(self, meter: Meter) -> None:
+        self._permissions = {
+            token: permission
+            for token, permission in self._permissions.items()
+            if permission.meter is not meter
+        }
 
     def close(self) -> None:
         self._server.close()
 
     def _answer(self, exchange: Exchange) -> None:
-        grants = self._grants
-        grant = next((grants[key] for key in exchange.keys() if key in grants), None)  # noqa: SIM118
+        permissions = self._permissions
+        permission = next((permissions[key] for key in exchange.keys() if key in permissions), None)  # noqa: SIM118
         target = _TARGET.fullmatch(exchange.path)
-        upstream = grant.upstreams.get(target["provider"]) if grant and target else None
-        if grant and target and upstream:
+        upstream = permission.upstreams.get(target["provider"]) if permission and target else None
+        if permission and target and upstream:
             path = (
                 re.sub(r"^/v1(?=/)", "", target["path"])
                 if upstream.provider.wire == "chat"
                 else target["path"]
             )
-            if _allowed(exchange.command, path, whole_api=grant.whole_api):
-                call = Call(
-                    role=grant.role,
+            if _allowed(exchange.command, path, whole_api=permission.whole_api):
+                call = ModelCall(
+                    role=permission.role,
                     upstream=upstream,
                     method=exchange.command,
                     path=path,
@@ -76,12 +340,12 @@ class Gateway:
                     },
                     body=exchange.body,
                 )
-                return grant.line.serve(call, exchange)
+                return permission.meter.serve(call, exchange)
         # A worker runs one trial at a time, so this was its agent's doing. CLIs send HEAD to warm up.
-        for other in list(grants.values()):
+        for other in list(permissions.values()):
             if other.role == AGENT and exchange.command == "POST":
-                other.line.note_attempt()
-        if grant is None:
+                other.meter.note_attempt()
+        if permission is None:
             return exchange.reply_error(
                 401, "the kbench gateway takes only the key in this trial's variables"
             )

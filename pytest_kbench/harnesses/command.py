@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.gateway.otlp.receiver import Collector, Inbox
+from pytest_kbench.gateway.otlp.receiver import Inbox, SpanReceiver
 from pytest_kbench.providers.access import PROVIDERS, provider_variables
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
@@ -36,8 +36,8 @@ class RunCommand(Harness):
         self._project_env = functools.cache(self._read_project_env)
 
     @functools.cached_property
-    def _collector(self) -> Collector:
-        return Collector()
+    def _receiver(self) -> SpanReceiver:
+        return SpanReceiver()
 
     def probe(self, isolation: Isolation) -> str | None:
         self._project_env(self._settings.root)  # refuses an unreadable .env
@@ -62,7 +62,7 @@ class RunCommand(Harness):
         if text is not None and not given["stdin"]:
             argv.append(text.encode(errors="replace").decode())
         stdin = (text or "").encode(errors="replace") if given["stdin"] else b""
-        with self._collector.inbox() as inbox:
+        with self._receiver.inbox() as inbox:
             env |= _span_variables(inbox, env, notes)
             began = time.monotonic()
             done = sandbox.exec(Command(argv, task.timeout_s, env=env, stdin=stdin, phase="agent"))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import cast
 
 from pytest_kbench.checks.judge import judge_model
-from pytest_kbench.engine.models import Models
 from pytest_kbench.engine.plan import RunKey
+from pytest_kbench.gateway.models import Models
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess
 from pytest_kbench.records.result import Result

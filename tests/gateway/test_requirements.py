@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_kbench.gateway.requirements import check_requirements
+from pytest_kbench.gateway.routes import check_requirements
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.harness import HarnessInfo
 from pytest_kbench.records.settings import Settings

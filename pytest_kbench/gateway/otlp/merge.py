@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from pytest_kbench.gateway.otlp.span_calls import kind_of, model_of, reply_of, tool_of, usage_of
-from pytest_kbench.gateway.otlp.spans import Span, interval_of
+from pytest_kbench.gateway.otlp.spans import Span, interval_of, kind_of, model_of, reply_of, tool_of, usage_of
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.outcome import Outcome, ToolCall, TraceEvent, Usage

@@ -31,7 +31,7 @@ class Inbox:
     room: int = MOST_BYTES
 
 
-class Collector:
+class SpanReceiver:
     """One port and one folder for all the trials of a process, which run one at a time."""
 
     def __init__(self) -> None:

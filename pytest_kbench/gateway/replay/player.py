@@ -1,27 +1,32 @@
 """Answering a trial's calls from its recording."""
 
 import base64
+import contextlib
 import functools
 import itertools
 import json
+import os
 import re
+import sys
 import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from pytest_kbench.gateway.calls import AGENT, Call
+from pytest_kbench.gateway.blame import Ruling
+from pytest_kbench.gateway.calls import AGENT, ModelCall
 from pytest_kbench.gateway.replay.masking import Mask, replaced
 from pytest_kbench.gateway.replay.recording import (
     LINE_MARK,
+    RecordingFile,
     StoredCall,
     StoredMessage,
     StoredReply,
     StoredRequest,
-    Tape,
     describe,
     digest,
     line_marks,
     read_recording,
 )
-from pytest_kbench.gateway.settling import Ending
 from pytest_kbench.providers.failures import http_failure
 from pytest_kbench.providers.transport import Response
 from pytest_kbench.providers.wires import server_events
@@ -36,29 +41,29 @@ class Divergence(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.ending = Ending("infra_error", "replay_divergence", message)
+        self.ruling = Ruling("infra_error", "replay_divergence", message)
 
 
 class Replayer:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, file: RecordingFile) -> None:
+        self._file = file
         self._lock = threading.Lock()
-        self._clean = functools.lru_cache(maxsize=2048)(tape.clean)
+        self._clean = functools.lru_cache(maxsize=2048)(file.clean)
         self._renamed: dict[str, str] = {}
         self._unreadable: str | None = None
         self._unused: dict[int, StoredCall] = {}
         patterns: dict[str, str] = {}
         try:
-            recording = read_recording(tape.path)
+            recording = read_recording(file.path)
             self._unused, patterns = dict(enumerate(recording.calls, 1)), recording.patterns
             self._digest_mask = Mask(patterns)
         except UsageError as error:
             self._unreadable = str(error)
         except re.error as error:
-            self._unreadable, patterns = f"{tape.path} has a damaged pattern: {error}", {}
-        self._mask = Mask({**patterns, **tape.patterns})
+            self._unreadable, patterns = f"{file.path} has a damaged pattern: {error}", {}
+        self._mask = Mask({**patterns, **file.patterns})
 
-    def response(self, call: Call) -> Response:
+    def response(self, call: ModelCall) -> Response:
         """That of the first unused call with the same request, so calls made at once may swap places."""
         if self._unreadable:
             raise Divergence(self._unreadable)
@@ -73,8 +78,8 @@ class Replayer:
                         for old, new in zip(stored.request.messages, request.messages, strict=True):
                             self._renamed |= self._mask.renamed(old.text or "", new.text or "")
                         return self._played(stored.reply, call)
-                    differences.append(f"differs from call {number} of {self._tape.path}\n{difference}")
-        found = differences[0] if differences else f"is one more than {self._tape.path} holds"
+                    differences.append(f"differs from call {number} of {self._file.path}\n{difference}")
+        found = differences[0] if differences else f"is one more than {self._file.path} holds"
         raise Divergence(f"the {call.role}'s request {found}\n{_ADVICE}")
 
     def leftover(self) -> Divergence | None:
@@ -82,11 +87,11 @@ class Replayer:
         numbers = [number for number, stored in self._unused.items() if stored.role == AGENT]
         if not numbers:
             return None
-        return Divergence(f"the agent never made call {numbers[0]} of {self._tape.path}\nRecord again.")
+        return Divergence(f"the agent never made call {numbers[0]} of {self._file.path}\nRecord again.")
 
-    def _played(self, reply: StoredReply, call: Call) -> Response:
+    def _played(self, reply: StoredReply, call: ModelCall) -> Response:
         """The recorded model spoke of the recorded run's folders and ids, so this run's take their place."""
-        folders = {word: path for path, word in self._tape.folders.items()}
+        folders = {word: path for path, word in self._file.folders.items()}
         events, body = replaced(replaced([reply.events, reply.body], self._renamed), folders)
         if events is not None:
             data = b"".join(server_events(events)) + b"data: [DONE]\n\n" * (call.wire == "chat")
@@ -153,3 +158,48 @@ def _contrast(where: str, recorded: str, now: str) -> str:
     start = max(_shared_length(recorded, now) - _SHOWN // 2, 0)
     before, after = (("…" if start else "") + text[start : start + _SHOWN] for text in (recorded, now))
     return f"{where}\n  recorded: {before}\n  now:      {after}"
+
+
+# A client made before the providers' variables were changed still holds the real address and key.
+
+
+class _Watch:
+    """An audit hook. Python cannot remove one, so there is one for the process, idle between trials."""
+
+    def __init__(self) -> None:
+        self.addresses: Collection[tuple[str, int]] = ()
+        self.report: Callable[[Ruling], object] | None = None
+
+    def __call__(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in ("socket.getaddrinfo", "socket.connect") or not self.report:
+            return
+        address = args if event == "socket.getaddrinfo" else args[1]
+        if not (isinstance(address, tuple) and isinstance(address[0], str | bytes)):
+            return
+        host, port = os.fsdecode(address[0]).lower(), address[1]
+        if (host, port) in self.addresses:
+            message = (
+                f"the agent went around the gateway to {host}:{port}, which a replay does not allow. Make its "
+                "client inside the function, or in a module that only --kbench-harness=MODULE:FUNCTION imports. "
+                "Then record again."
+            )
+            self.report(Ruling("infra_error", "replay_divergence", message))
+            raise PermissionError(message)
+
+
+@functools.cache
+def _watch() -> _Watch:
+    watch = _Watch()
+    sys.addaudithook(watch)
+    return watch
+
+
+@contextlib.contextmanager
+def forbidden(addresses: Collection[tuple[str, int]], report: Callable[[Ruling], object]) -> Iterator[None]:
+    """Connections from this process to these hosts and ports fail, and are reported."""
+    watch = _watch()
+    watch.addresses, watch.report = addresses, report
+    try:
+        yield
+    finally:
+        watch.report = None

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from pytest_kbench.gateway.calls import Call
+from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.gateway.replay.masking import Mask, map_strings, replaced
 from pytest_kbench.providers.transport import Response
 from pytest_kbench.providers.wires import payloads_of
@@ -86,7 +86,7 @@ _SETTINGS = (
 )
 
 
-def describe(call: Call, clean: Callable[[str], str], mask: Mask) -> StoredRequest:
+def describe(call: ModelCall, clean: Callable[[str], str], mask: Mask) -> StoredRequest:
     """The request with all its texts. `clean` takes out secrets and this machine's folders."""
     messages = []
     for message in call.prompt.messages:
@@ -199,7 +199,7 @@ def _laid_out(value: Any, depth: int = 0) -> str:
 
 
 @dataclass(frozen=True)
-class Tape:
+class RecordingFile:
     """A trial's recording file, and what of this machine must stay out of it."""
 
     path: Path
@@ -212,15 +212,15 @@ class Tape:
         return self.redactor.value(replaced(value, self.folders))
 
 
-class Recorder:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self._mask = Mask(tape.patterns)
+class RecordingWriter:
+    def __init__(self, file: RecordingFile) -> None:
+        self._file = file
+        self._mask = Mask(file.patterns)
         self._lock = threading.Lock()
         self._calls: list[tuple[float, StoredCall]] = []
-        self._clean = functools.lru_cache(maxsize=2048)(tape.clean)  # requests then share their texts
+        self._clean = functools.lru_cache(maxsize=2048)(file.clean)  # requests then share their texts
 
-    def add(self, call: Call, response: Response, answer: ModelReply) -> None:
+    def add(self, call: ModelCall, response: Response, answer: ModelReply) -> None:
         request = describe(call, self._clean, self._mask)
         request = request.model_copy(
             update={"messages": [shortened(m, self._mask) for m in request.messages]}
@@ -232,7 +232,7 @@ class Recorder:
     def save(self) -> None:
         with self._lock:
             calls = [call for _, call in sorted(self._calls, key=lambda pair: pair[0])]
-        write_recording(self._tape.path, self._tape.patterns, calls)
+        write_recording(self._file.path, self._file.patterns, calls)
 
     def _reply(self, response: Response, answer: ModelReply) -> StoredReply:
         content_type = response.headers.get("content-type", "application/json")
@@ -244,8 +244,8 @@ class Recorder:
             if events := payloads_of(response.body):
                 fields["events"] = [_without_echo(event) for event in events]
             else:
-                fields["base64"] = base64.b64encode(self._tape.redactor.data(response.body)).decode()
-        return StoredReply(status=response.status, content_type=content_type, **self._tape.clean(fields))
+                fields["base64"] = base64.b64encode(self._file.redactor.data(response.body)).decode()
+        return StoredReply(status=response.status, content_type=content_type, **self._file.clean(fields))
 
 
 def _without_echo(payload: Any) -> Any:

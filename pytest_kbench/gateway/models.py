@@ -1,36 +1,37 @@
-"""One trial's connection to its models. The gateway loads and starts only once the trial has a use for it."""
+"""How trials reach their models."""
 
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_kbench.gateway.requirements import gateway_enabled
-from pytest_kbench.gateway.routes import Routes, secrets_of
-from pytest_kbench.gateway.settling import Traffic, settled
+from pytest_kbench.gateway.blame import Traffic, settled
+from pytest_kbench.gateway.routes import Routes, check_requirements, gateway_enabled, secrets_of
 from pytest_kbench.providers.access import Upstream, UpstreamAccess
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess
 from pytest_kbench.records.outcome import Outcome
-from pytest_kbench.records.sandbox import Sandbox
+from pytest_kbench.records.sandbox import Isolation, Sandbox
+from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.files import folder_name
 from pytest_kbench.system.secrets import Redactor
 
 if TYPE_CHECKING:
-    from pytest_kbench.gateway.line import Line
     from pytest_kbench.gateway.replay.player import Replayer
-    from pytest_kbench.gateway.replay.recording import Recorder, Tape
-    from pytest_kbench.gateway.server import Gateway
+    from pytest_kbench.gateway.replay.recording import RecordingFile, RecordingWriter
+    from pytest_kbench.gateway.server import Gateway, Meter
 
 GRACE_S = 3.0
 """For an agent that the gateway has refused to end by itself, and leave its logs whole."""
 _NO_KEY = "sk-kbench-no-network"
 
 
-class ModelLink:
+class TrialModels:
     def __init__(
         self,
         context: Context,
@@ -47,10 +48,10 @@ class ModelLink:
         self._gateway = gateway
         self._spend = spend
         self._recording = recording
-        self._line: Line | None = None
+        self._meter: Meter | None = None
         self._guards = contextlib.ExitStack()
-        self._tape: Tape | None = None
-        self._recorder: Recorder | None = None
+        self._file: RecordingFile | None = None
+        self._recorder: RecordingWriter | None = None
         self._replayer: Replayer | None = None
         self._redactor = Redactor()
         self._lock = threading.Lock()
@@ -102,31 +103,31 @@ class ModelLink:
     def settle(self, outcome: Outcome) -> Outcome:
         """The outcome of one task or step, corrected by what was seen on the wire since the last one."""
         self._spare_sandbox()
-        traffic = self._line.take() if self._line else Traffic()
-        if traffic.ending and traffic.ending.kind == "unpriced_model":
+        traffic = self._meter.take() if self._meter else Traffic()
+        if traffic.ruling and traffic.ruling.kind == "unpriced_model":
             self._told = True
-            raise NotStarted(traffic.ending.message)
+            raise NotStarted(traffic.ruling.message)
         if outcome.usage and traffic.usage is None:
             outcome = self._with_own_usage(outcome)
         outcome = settled(outcome, traffic, self._context.flag)
         self._unsettled = False
-        self._told |= traffic.ending is not None
+        self._told |= traffic.ruling is not None
         return outcome
 
     def close(self) -> None:
         """Raises a `TrialError` for a divergence from the recording that no outcome has shown."""
         self._spare_sandbox()
         self._guards.close()
-        if self._line is None:
+        if self._meter is None:
             return
-        self._gateway().dismiss(self._line)
-        self._line.close()
-        if self._recorder and not (self._unsettled or self._line.provider_failed):
+        self._gateway().dismiss(self._meter)
+        self._meter.close()
+        if self._recorder and not (self._unsettled or self._meter.provider_failed):
             self._recorder.save()
         if self._replayer and not self._told:
             leftover = None if self._unsettled else self._replayer.leftover()
-            if ending := self._line.ending or (leftover and leftover.ending):
-                raise TrialError(ending.message, status=ending.status, kind=ending.kind)
+            if ruling := self._meter.ruling or (leftover and leftover.ruling):
+                raise TrialError(ruling.message, status=ruling.status, kind=ruling.kind)
 
     @functools.cached_property
     def _routes(self) -> Routes:
@@ -151,29 +152,29 @@ class ModelLink:
             self._redactor.add(secret)
 
     def _origin(self) -> str:
-        self._open_line()
+        self._open_meter()
         self._agent_sandbox, self._unsettled = self._context.sandbox, True
         self._note_folders()
         return self._agent_sandbox.reach(self._gateway().port)
 
     def _admit(self, role: str, upstreams: dict[str, Upstream]) -> str:
         from pytest_kbench.gateway.calls import AGENT
-        from pytest_kbench.gateway.server import Grant
+        from pytest_kbench.gateway.server import Permission
 
         whole_api = role == AGENT and self._context.isolation == "none"
-        grant = Grant(line=self._open_line(), role=role, upstreams=upstreams, whole_api=whole_api)
-        token = self._gateway().admit(grant, in_process=role == AGENT and self._harness.on_host)
+        permission = Permission(meter=self._open_meter(), role=role, upstreams=upstreams, whole_api=whole_api)
+        token = self._gateway().admit(permission, in_process=role == AGENT and self._harness.on_host)
         self._context.files.add_secret(token)
         self._redactor.add(token)
         return token
 
-    def _open_line(self) -> "Line":
-        from pytest_kbench.gateway.line import Line, Terms
+    def _open_meter(self) -> "Meter":
+        from pytest_kbench.gateway.server import Meter, Terms
 
-        if self._line is None:
+        if self._meter is None:
             settings = self._settings
             if self._recording:
-                self._load_tape(self._recording)
+                self._open_recording(self._recording)
             terms = Terms(
                 provider=self._routes.provider,
                 model=self._routes.model,
@@ -187,34 +188,34 @@ class ModelLink:
                 recorder=self._recorder,
                 replayer=self._replayer,
             )
-            self._line = Line(terms)
+            self._meter = Meter(terms)
             if self._replayer and self._harness.on_host:
-                from pytest_kbench.gateway.replay.bypass import forbidden
+                from pytest_kbench.gateway.replay.player import forbidden
 
-                self._guards.enter_context(forbidden(self._routes.real_addresses(), self._line.end))
-        return self._line
+                self._guards.enter_context(forbidden(self._routes.real_addresses(), self._meter.end))
+        return self._meter
 
-    def _load_tape(self, path: Path) -> None:
+    def _open_recording(self, path: Path) -> None:
         from pytest_kbench.gateway.replay.masking import own_patterns
         from pytest_kbench.gateway.replay.player import Replayer
-        from pytest_kbench.gateway.replay.recording import Recorder, Tape
+        from pytest_kbench.gateway.replay.recording import RecordingFile, RecordingWriter
 
         self._redactor.add_environment(self._routes.variables)
-        self._tape = Tape(path, own_patterns(self._settings.options), self._redactor)
+        self._file = RecordingFile(path, own_patterns(self._settings.options), self._redactor)
         if self._settings.record:
-            self._recorder = Recorder(self._tape)
+            self._recorder = RecordingWriter(self._file)
         else:
-            self._replayer = Replayer(self._tape)
+            self._replayer = Replayer(self._file)
 
     def _note_folders(self) -> None:
         """Without isolation the agent sees host paths, which the next run or machine will not share."""
-        if self._tape and self._context.isolation == "none":
+        if self._file and self._context.isolation == "none":
             sandbox = self._context.sandbox
             folders = {
                 str(self._settings.root): "<kbench:project>",
                 sandbox.path("/").rstrip("/"): "<kbench:sandbox>",
             }
-            self._tape.folders.update({path: word for path, word in folders.items() if len(path) > 1})
+            self._file.folders.update({path: word for path, word in folders.items() if len(path) > 1})
 
     def _with_own_usage(self, outcome: Outcome) -> Outcome:
         assert outcome.usage
@@ -252,3 +253,111 @@ def _through(origin: str, token: str, upstream: Upstream, name: str) -> Upstream
     return UpstreamAccess(
         provider=provider.name, name=name, base_url=base_url, api_key=token, upstream=upstream
     )
+
+
+_FILE = "logs/spend.txt"
+
+
+class Ledger:
+    """Each run has a file with one amount in dollars to a line. Appends this short do not interleave."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._chosen_folder = settings.resume or settings.run_dir
+        self._read: dict[Path, int] = {}
+        self._total_usd = 0.0
+
+    def add(self, run_dir: Path, cost_usd: float | None) -> None:
+        if cost_usd and cost_usd > 0:
+            (run_dir / _FILE).parent.mkdir(parents=True, exist_ok=True)
+            with open(run_dir / _FILE, "ab") as file:
+                file.write(b"%.10f\n" % cost_usd)
+
+    def spent_usd(self, run_dir: Path) -> float:
+        """By this run and the others of its session."""
+        alone = run_dir == self._chosen_folder or run_dir.parent.parts[-2:] == (".kbench", "runs")
+        for path in [run_dir / _FILE] if alone else run_dir.parent.glob(f"*/{_FILE}"):
+            if os.path.exists(path):
+                with open(path, "rb") as file:
+                    file.seek(self._read.setdefault(path, 0))
+                    lines = file.read().rpartition(b"\n")[0]
+                self._read[path] += len(lines)
+                self._total_usd += sum(float(line) for line in lines.split() if line.count(b".") == 1)
+        return self._total_usd
+
+
+if TYPE_CHECKING:
+    from pytest_kbench.gateway.server import Gateway
+
+
+class Models:
+    """One for each process. Making it does no work."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._ledger = Ledger(settings)
+        self._gateway: Gateway | None = None
+        self._here = Path.cwd()
+        self._environment: object = None
+        self._routes: dict[tuple[HarnessInfo, str | None], Routes] = {}
+
+    def check(
+        self, harness: HarnessInfo, model: str | None, isolation: Isolation, helpers: Sequence[str]
+    ) -> None:
+        """On the controller, before any trial: a `UsageError` for a bad name or a missing key."""
+        check_requirements(self._settings, harness, model, isolation, helpers)
+
+    @contextlib.contextmanager
+    def connect(
+        self, context: Context, harness: HarnessInfo, run: Iterable[str | None], attempt: int, run_dir: Path
+    ) -> Iterator[TrialModels]:
+        """Held for the whole trial. Raises `NotStarted` if the run may spend no more."""
+        settings = self._settings
+        if settings.max_cost_usd and (spent_usd := self._ledger.spent_usd(run_dir)) >= settings.max_cost_usd:
+            raise NotStarted(
+                f"${spent_usd:.4g} is spent, and --kbench-max-cost is ${settings.max_cost_usd:g}"
+            )
+
+        def spend(cost_usd: float | None) -> None:
+            if not settings.replay:
+                self._ledger.add(run_dir, cost_usd)
+
+        recording = None
+        if folder := settings.record or settings.replay:
+            name = folder_name(context.instance_id) + (f"+{attempt}" if attempt > 1 else "")
+            recording = folder.joinpath(*map(folder_name, filter(None, run)), f"{name}.json")
+        with contextlib.closing(
+            TrialModels(context, harness, self._routes_now, self._started, spend, recording)
+        ) as models:
+            yield models
+
+    def standing_env(self) -> dict[str, str]:
+        """For an agent's module while it is imported: a client made from these serves every later trial."""
+        settings = self._settings
+        routes = self._routes_now(
+            HarnessInfo(name="function", on_host=True), next(iter(settings.models), None)
+        )
+        if not (routes.upstreams and gateway_enabled(settings)):
+            return dict(settings.env)
+        gateway = self._started()
+        return {**settings.env, **routes.overrides(gateway.url, gateway.standing_token)}
+
+    def close(self) -> None:
+        if self._gateway:
+            self._gateway.close()
+
+    def _routes_now(self, harness: HarnessInfo, model: str | None) -> Routes:
+        """Worked out again only if a test has changed the environment."""
+        environment = os.environ.copy()
+        environment.pop("PYTEST_CURRENT_TEST", None)
+        if environment != self._environment:
+            self._environment, self._routes = environment, {}
+        if (harness, model) not in self._routes:
+            self._routes[harness, model] = Routes(self._settings, harness, model, self._here)
+        return self._routes[harness, model]
+
+    def _started(self) -> "Gateway":
+        if self._gateway is None:
+            from pytest_kbench.gateway.server import Gateway
+
+            self._gateway = Gateway()
+        return self._gateway
