@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, T
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall, TraceEvent, Usage
 from pytest_kbench.records.sandbox import Command, Isolation
 from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.system.clock import CLOCK
 
 SYSTEM_PROMPT = """\
 You are working on a task alone: nobody will answer questions. The bash tool runs commands in the task's \
@@ -173,12 +173,12 @@ class _ModelCalls:
         self._context = context
         self._memory = memory
         self._max_tokens = options.max_tokens
-        self._deadline = time.monotonic() + timeout_s
+        self._deadline = CLOCK.now() + timeout_s
         self._trace: list[TraceEvent] = []
         self._usages: list[Usage] = []
 
     def time_left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := self._deadline - CLOCK.now()) <= 0:
             raise TrialError("out of time", status="timeout", kind="timeout")
         return left
 

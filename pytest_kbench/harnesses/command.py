@@ -5,7 +5,6 @@ import functools
 import os
 import shutil
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.sandbox import Command, Completed, Isolation
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.secrets import is_secret_name
 from pytest_kbench.system.text import tail
 
@@ -64,10 +64,10 @@ class RunCommand(Harness):
         stdin = (text or "").encode(errors="replace") if given["stdin"] else b""
         with self._receiver.inbox() as inbox:
             env |= _span_variables(inbox, env, notes)
-            began = time.monotonic()
+            began = CLOCK.now()
             done = sandbox.exec(Command(argv, task.timeout_s, env=env, stdin=stdin, phase="agent"))
             details: dict[str, object] = {
-                "commandMs": round((time.monotonic() - began) * 1000)
+                "commandMs": round((CLOCK.now() - began) * 1000)
             }  # without our own start-up
         if done.exit_code in (126, 127) and not _can_start(argv[0], sandbox.workdir, env):
             raise TrialError(

@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_kbench.records.errors import KbenchError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall
+from pytest_kbench.system.clock import CLOCK
 
 if TYPE_CHECKING:
     import asyncio
@@ -52,13 +52,13 @@ class FunctionHarness(Harness):
     def _call(self, first: object, offered: dict[str, Any], timeout_s: float, context: Context) -> Outcome:
         offered["model"] = context.model
         wanted = {name: offered[name] for name in self._parameters[1:] if offered.get(name) is not None}
-        deadline = time.monotonic() + timeout_s
+        deadline = CLOCK.now() + timeout_s
         with environment(context.agent_env()):
             try:
-                with _alarm(timeout_s):
+                with _alarm(deadline):
                     answer = self._function(first, **wanted)
                 if inspect.isawaitable(answer):
-                    answer = _awaited(answer, deadline - time.monotonic())
+                    answer = _awaited(answer, deadline)
             except _Deadline:
                 return Outcome(status="timeout", failure_kind="timeout")
             except KbenchError:
@@ -86,14 +86,23 @@ def _as_outcome(answer: object) -> Outcome:
     return Outcome(final_text="" if answer is None else str(answer))
 
 
-def _awaited(answer: Awaitable[object], timeout_s: float) -> object:
+def _awaited(answer: Awaitable[object], deadline: float) -> object:
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
     async def limited() -> object:
+        async def expire() -> None:
+            while (left_s := deadline - CLOCK.now()) > 0:
+                await asyncio.sleep(left_s)
+            limit.reschedule(0)
+
         try:
-            async with asyncio.timeout(timeout_s) as limit:
-                return await answer
+            async with asyncio.timeout(None) as limit:
+                watch = asyncio.create_task(expire())
+                try:
+                    return await answer
+                finally:
+                    watch.cancel()
         except TimeoutError:
             if limit.expired():
                 raise _Deadline from None
@@ -112,7 +121,7 @@ def _awaited(answer: Awaitable[object], timeout_s: float) -> object:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        with _alarm(timeout_s + 1):  # for an agent that blocks the loop
+        with _alarm(deadline + 1):  # for an agent that blocks the loop
             return run()
     with ThreadPoolExecutor(1) as thread:  # an async test's loop is busy running us
         return thread.submit(run).result()
@@ -143,17 +152,20 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _alarm(timeout_s: float) -> Iterator[None]:
+def _alarm(deadline: float) -> Iterator[None]:
     """Raise `_Deadline` in the body at the limit. Only the main thread can be interrupted."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def expire(*_: object) -> None:
-        raise _Deadline
+        if (left_s := deadline - CLOCK.now()) <= 0:
+            raise _Deadline
+        signal.setitimer(signal.ITIMER_REAL, max(left_s, 0.001), 1)
 
     handler = signal.signal(signal.SIGALRM, expire)
-    outer_s, _ = signal.setitimer(signal.ITIMER_REAL, max(timeout_s, 0.001), 1)  # pytest-timeout's, if any
+    first_s = max(deadline - CLOCK.now(), 0.001)
+    outer_s, _ = signal.setitimer(signal.ITIMER_REAL, first_s, 1)  # pytest-timeout's, if any
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.outcome import ToolCall, Usage
 from pytest_kbench.records.status import Status
+from pytest_kbench.system.clock import CLOCK
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +48,7 @@ def complete(
     Raises `TrialError`: `provider_error`; `timeout` at the deadline; `agent_error` of kind `context_overflow`
     or `cost_cap`.
     """
-    from pytest_kbench.providers.transport import Response, retrying, send
+    from pytest_kbench.providers.transport import Response, retrying, send, send_to_gateway
 
     upstream = _upstream_of(access)
     wire = WIRES[upstream.wire]
@@ -55,20 +56,21 @@ def complete(
         CompletionRequest(upstream, access.name, messages, tools, temperature, max_tokens)
     )
     headers = {"content-type": "application/json", "user-agent": "pytest-kbench", **wire.HEADERS}
-    began = time.monotonic()
+    began = CLOCK.now()
     deadline = began + timeout_s
 
     def attempt() -> Response:
-        left_s = max(deadline - time.monotonic(), 0.001)
+        left_s = max(deadline - CLOCK.now(), 0.001)
         data = json.dumps({**body, **upstream.extra_body}).encode()
-        response = send(upstream, "POST", target, headers, data, timeout_s=left_s)
+        sender = send_to_gateway if access.via_gateway else send
+        response = sender(upstream, "POST", target, headers, data, timeout_s=left_s)
         if response.failure:
             refused = response.status in (400, 422) and response.failure.kind.startswith("http_")
             return attempt() if refused and _drop_refused_field(body, response.body) else response
         return dataclasses.replace(response, failure=read_answer(wire, response.body).failure)
 
     def wait(failure: ProviderFailure, delay_s: float) -> bool:
-        if in_time := time.monotonic() + delay_s < deadline:
+        if in_time := CLOCK.now() + delay_s < deadline:
             time.sleep(delay_s)
         return in_time
 
@@ -80,7 +82,7 @@ def complete(
         )
     if failure := response.failure:
         model = f"{access.provider}/{access.name}"
-        if failure.status is None and time.monotonic() >= deadline:
+        if failure.status is None and CLOCK.now() >= deadline:
             message = f"{model} gave no reply within the limit of {timeout_s:.3g} s"
             raise TrialError(message, status="timeout", kind="timeout")
         blamed: Status = "agent_error" if failure.kind == "context_overflow" else "provider_error"
@@ -102,7 +104,7 @@ def complete(
         tool_calls=calls,
         usage=Prices({}).priced(access.provider, access.name, usage),
         message=said,
-        latency_ms=round((time.monotonic() - began) * 1000),
+        latency_ms=round((CLOCK.now() - began) * 1000),
         truncated=answer.truncated,
         temperature_refused=temperature is not None
         and "temperature" not in body.get("generationConfig", body),

@@ -1,29 +1,26 @@
 """Sending a request to a provider, again and again if that may help."""
 
 import base64
+import contextlib
 import functools
 import socket
-import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import httpx
+
 from pytest_kbench.providers.access import Upstream
 from pytest_kbench.providers.failures import ProviderFailure, http_failure
+from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.secrets import MASK, SHORTEST_SECRET
-
-# httpx imports its command line, and with it click, rich and pygments, unless that import fails. It has no
-# switch for this. Should the module get another name, only the saving is lost.
-sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-try:
-    import httpx
-finally:
-    if sys.modules["httpx._main"] is None:
-        del sys.modules["httpx._main"]
 
 LARGEST_BODY = 64 * 2**20
 _CONNECT_TIMEOUT_S = 15
+_A_WEEK_S = 7 * 86_400
 _TRIES_TO_CONNECT = 3
 """A wrong address should not take minutes to show."""
 
@@ -91,6 +88,26 @@ def send(
     if len(upstream.api_key) >= SHORTEST_SECRET:  # some providers quote a bad key
         data = data.replace(upstream.api_key.encode(), MASK.encode())
     return Response(status, received, data, failure=http_failure(status, data, received.get("retry-after")))
+
+
+def send_to_gateway(
+    upstream: Upstream, method: str, target: str, headers: Mapping[str, str], body: bytes, *, timeout_s: float
+) -> Response:
+    """As `send`, but the gateway's own waits put the limit off, which no socket's timeout can follow."""
+    deadline = CLOCK.now() + timeout_s
+    response: Future[Response] = Future()
+
+    def ask() -> None:
+        try:
+            response.set_result(send(upstream, method, target, headers, body, timeout_s=_A_WEEK_S))
+        except Exception as error:
+            response.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()  # the gateway ends the call when the trial ends
+    while (left_s := deadline - CLOCK.now()) > 0:
+        with contextlib.suppress(TimeoutError):
+            return response.result(left_s)
+    return Response(504, {}, failure=ProviderFailure("no_answer", "no answer in time"))
 
 
 def retrying(

@@ -85,6 +85,9 @@ class Result(Record):
     elapsed_ms: int | float
     """The whole trial."""
     agent_ms: int | None = None
+    """Without `wait_ms`."""
+    wait_ms: int | None = None
+    """How long the gateway kept the agent waiting, for rate limits and retries."""
     retries: int | None = None
     """How often an error made this trial run again."""
     final_text: str | None = None
@@ -92,6 +95,12 @@ class Result(Record):
     patch: str | None = None
     usage: Usage | None = None
     model_calls: int | None = None
+    cached_calls: int | None = None
+    """How many of them a recording answered."""
+    cached_cost_usd: float | None = None
+    """The part of the usage's cost that was not spent, since a recording answered."""
+    models: dict[str, int] | None = None
+    """Calls by the name of the model that the agent asked for."""
     tool_calls: dict[str, int] | None = None
     """Calls by tool name."""
     tags: tuple[str, ...] | None = None

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from pytest_kbench.records.sandbox import Command, Completed
+from pytest_kbench.system.clock import CLOCK
 
 _CHUNK = 2**16
 _LARGEST_PIPE = 2**20
@@ -88,13 +89,13 @@ class Pipes:
 
     def pump(self, exited: int) -> bool:
         """Until the descriptor `exited` is readable. False if the time is up first."""
-        deadline = time.monotonic() + self._command.timeout_s
+        deadline = CLOCK.now() + self._command.timeout_s
         for descriptor in (exited, *self._streams):
             self._poll.register(descriptor, select.POLLIN)
         os.set_blocking(self._feed, False)
         self._poll.register(self._feed, select.POLLOUT)
         try:
-            while (left_s := deadline - time.monotonic()) > 0:
+            while (left_s := deadline - CLOCK.now()) > 0:
                 for descriptor, _ in self._poll.poll(min(left_s, 3600) * 1000):
                     if descriptor == exited:
                         return True

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import time
 from pathlib import Path
 
 from pytest_kbench.benchmarks.scenarios.grading import (
@@ -21,6 +20,7 @@ from pytest_kbench.records.harness import Task
 from pytest_kbench.records.result import Verdict
 from pytest_kbench.records.sandbox import SandboxSpec
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.secrets import is_secret_name
 
@@ -76,13 +76,13 @@ class Scenarios(Benchmark):
             for name, text in (scenario.files or {}).items():
                 sandbox.put(text.encode(), f"{sandbox.workdir}/{name}")
             there_before = self._checked_files(case) if folder == self._project else {}
-            began = time.monotonic()
+            began = CLOCK.now()
             task = Task(instruction=case.input_text or "", timeout_s=trial.agent_timeout(), metadata=metadata)
             outcome = trial.run_agent(task)
             if outcome.status != "ok":
                 return Verdict(passed=False, details=facts_of(case))
             command = (outcome.details or {}) if is_command else {}
-            work = work_of(case, outcome, command.get("commandMs", (time.monotonic() - began) * 1000) / 1000)
+            work = work_of(case, outcome, command.get("commandMs", (CLOCK.now() - began) * 1000) / 1000)
             work.sandbox, work.timeout_multiplier = sandbox, self._settings.timeout_multiplier
             for path, written in there_before.items():
                 if self._checked_files(case).get(path) == written:

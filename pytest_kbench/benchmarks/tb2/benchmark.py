@@ -30,6 +30,7 @@ from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.result import Verdict
 from pytest_kbench.records.sandbox import Command, Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.text import tail
 
@@ -233,10 +234,10 @@ def _refuse_unsupported(task: HarborTask, trial: Trial) -> None:
 
 
 def _run_agent(task: HarborTask, trial: Trial) -> float | None:
-    """Returns its deadline on the monotonic clock, unless it was stopped there."""
+    """Returns its deadline on `CLOCK`, unless it was stopped there."""
     timeout_s = trial.agent_timeout()
     has_solution = (task.folder / "solution" / "solve.sh").is_file()
-    deadline = time.monotonic() + timeout_s
+    deadline = CLOCK.now() + timeout_s
     outcome = trial.run_agent(
         Task(
             instruction=task.instruction,

@@ -1,7 +1,6 @@
 """Running a task's verifier, and deciding what its reward, or the lack of one, means."""
 
 import re
-import time
 from typing import Any
 
 from pytest_kbench.benchmarks.tb2.artifacts import keep_logs
@@ -22,6 +21,7 @@ from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import Verdict
 from pytest_kbench.records.sandbox import Command, Sandbox
+from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.text import tail
 
 _CONTAINER_COUNTERS = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
@@ -51,7 +51,7 @@ class Grading:
         self._guard = Guard(self._trial, sandbox, self._watchlist, self._env)
 
     def after_agent(self, sandbox: Sandbox, deadline: float | None) -> Verdict:
-        """`deadline` is the agent's, on the monotonic clock, unless it was stopped there."""
+        """`deadline` is the agent's, on `CLOCK`, unless it was stopped there."""
         try:
             verdict = self._judge(self._verify(sandbox))
         except Tampering as tampering:
@@ -69,7 +69,7 @@ class Grading:
             return Verdict(
                 passed=False, failure_kind="verifier_broken", reason=f"{causes[0]}, and then {error}"
             )
-        if verdict.passed and self._guard.left_processes and deadline and time.monotonic() > deadline:
+        if verdict.passed and self._guard.left_processes and deadline and CLOCK.now() > deadline:
             self._trial.flag(
                 "ran_past_deadline", "processes that the agent left were running after its deadline"
             )
