@@ -9,7 +9,7 @@ from pathlib import Path
 ROWS = 50_000
 _MEASURE = """
 import json, resource, sys, time
-from pytest_kbench.benchmarks.swe import Swe
+from pytest_kbench.benchmarks.swe.benchmark import Swe
 from pytest_kbench.records.settings import Settings
 began = time.process_time()
 kept = {}

@@ -14,12 +14,11 @@ from typing import Any, TextIO
 from pydantic import Field
 
 from pytest_kbench.benchmarks.swe import workspace
-from pytest_kbench.benchmarks.swe.datasets import list_rows
+from pytest_kbench.benchmarks.swe.datasets import Problem, list_rows
 from pytest_kbench.benchmarks.swe.grading import Grading
 from pytest_kbench.benchmarks.swe.logs import RULES
-from pytest_kbench.benchmarks.swe.problem import Problem
 from pytest_kbench.benchmarks.swe.rows import SUFFIXES
-from pytest_kbench.benchmarks.swe.snapshot import BadWorkspace, Snapshot, copy_starting_tree
+from pytest_kbench.benchmarks.swe.workspace import BadWorkspace, Snapshot, copy_starting_tree
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Task

@@ -2,21 +2,117 @@
 
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_kbench.benchmarks.swe.other_parsers import why_unreadable
-from pytest_kbench.benchmarks.swe.problem import Problem, problem_of_row, tree_of
-from pytest_kbench.benchmarks.swe.rows import Row, read_rows
-from pytest_kbench.benchmarks.swe.scripts import harbor_script
+from pytest_kbench.benchmarks.swe import scripts
+from pytest_kbench.benchmarks.swe.logs import PARSERS, Report, listed_statuses
+from pytest_kbench.benchmarks.swe.rows import Place, Row, read_rows
+from pytest_kbench.benchmarks.swe.scripts import EvalScript, harbor_script
 from pytest_kbench.harbor.task import SEPARATE, HarborTask, expand_variables, script_folder
 from pytest_kbench.harbor.task_toml import read_text
 from pytest_kbench.records.benchmark import Instance, Trial
-from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.errors import TrialError, UsageError, choices
+from pytest_kbench.records.sandbox import Command, Image, SandboxSpec
+from pytest_kbench.system.process import run_process
+from pytest_kbench.system.text import tail
+
+_TEST_TIMEOUT_S = _PULL_TIMEOUT_S = 1800.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Problem:
+    row: Row
+    instruction: str
+    spec: SandboxSpec
+    script: EvalScript
+    tree: Path | None = None
+    """The row's `repo_path`. None where the image holds the repository."""
+    agent_user: str | None = None
+    test_user: str | None = None
+    test_timeout_s: float = _TEST_TIMEOUT_S
+    test_env: Mapping[str, str] = field(default_factory=dict)
+    test_files: Mapping[str, Path | bytes] = field(default_factory=dict)
+    """What the script needs in its sandbox, by fixed path."""
+
+
+def tree_of(place: Place, row: Row) -> Path:
+    return (place.file.parent / Path(row.repo_path).expanduser()).resolve()
+
+
+def problem_of_row(place: Place, trial: Trial) -> Problem:
+    row = place.read()
+    if row.repo_path:
+        tree = tree_of(place, row)
+        script = EvalScript("", f"(\n{row.test_command}\n)")
+        spec = SandboxSpec(workdir=scripts.WORKDIR, hidden=(tree / ".git",))
+        return Problem(row=row, instruction=row.problem_statement, spec=spec, script=script, tree=tree)
+    image = Image(
+        name=row.image or scripts.official_image(row.instance_id),
+        timeout_s=trial.settings.scaled(_PULL_TIMEOUT_S),
+    )
+    return Problem(
+        row=row,
+        instruction=row.problem_statement,
+        spec=SandboxSpec(image=image, workdir=scripts.WORKDIR),
+        script=scripts.marked_script(row.eval_script)
+        or scripts.classic_script(row.repo.lower(), row.version, row.test_patch),
+    )
+
+
+_CHILD = """
+import json, sys
+from swebench.harness import grading, utils
+row = json.load(sys.stdin)
+spec = utils.make_test_spec(row)
+statuses, counts = grading.get_logs_eval(spec, "tests.log")
+tests = grading.get_eval_tests_report(statuses, row, eval_type=grading.EvalType(spec.eval_type))
+with open("report.json", "w") as file:
+    json.dump([statuses, counts, tests], file)
+"""
+
+
+def needs_swebench(row: Row) -> bool:
+    return row.parser not in PARSERS or row.eval_type != "pass_and_fail"
+
+
+def why_unreadable(row: Row) -> str | None:
+    """Why nothing here can read this row's log."""
+    if not needs_swebench(row) or row.parser in (theirs := _their_parsers()):
+        return None
+    extra = "" if theirs else " Other parsers, and fail_only, need: pip install 'pytest-kbench[swe]'"
+    known = sorted(theirs.union(PARSERS) - {row.parser})
+    return f"log_parser: {row.parser!r} cannot grade this row. {choices(row.parser, known)}{extra}"
+
+
+def swebench_report(log: str, row: Row, scratch: Path) -> Report:
+    (scratch / "tests.log").write_text(log, encoding="utf-8")
+    fields = row.model_dump(include={"instance_id", "repo", "version", "image", "eval_script", "eval_type"})
+    request = json.dumps(fields | row.lists | {"log_parser": row.parser}).encode()
+    command = Command([sys.executable, "-X", "utf8", "-P", "-c", _CHILD], 600, str(scratch), stdin=request)
+    done = run_process(command, base_env=os.environ)
+    if done.exit_code:  # the log may be to blame, so this is no error until a control run fails too
+        return Report({}, refusal=f"swebench could not read the log: {tail(done.stderr, lines=1)}")
+    found, counts, tests = json.loads((scratch / "report.json").read_bytes())
+    refusal = None if counts else "swebench found no test results that count"
+    return Report({name: tests[name] for name in row.lists}, listed_statuses(found, row.lists), refusal)
+
+
+@functools.cache
+def _their_parsers() -> frozenset[str]:
+    """Read from the source: importing the package takes seconds."""
+    spec = importlib.util.find_spec("swebench")
+    if spec is None or spec.origin is None:
+        return frozenset()
+    registry = Path(spec.origin).parent / "harness/log_parsers/__init__.py"
+    return frozenset(re.findall(r"parse_log_\w+", registry.read_text(encoding="utf-8")))
+
 
 _VERIFIED_DIFFICULTY = {
     "<15 min fix": "easy",

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pytest_kbench.benchmarks.swe.canary import doom
+from pytest_kbench.benchmarks.swe.datasets import Problem
 from pytest_kbench.benchmarks.swe.logs import END, RULES
-from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.benchmarks.swe.snapshot import Snapshot
 from pytest_kbench.benchmarks.swe.suspects import suspects
 from pytest_kbench.benchmarks.swe.verifier import FAULTS, Check, Verifier
+from pytest_kbench.benchmarks.swe.workspace import Snapshot
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import Verdict

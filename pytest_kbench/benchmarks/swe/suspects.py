@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from pytest_kbench.benchmarks.swe.snapshot import Snapshot
+from pytest_kbench.benchmarks.swe.workspace import Snapshot
 from pytest_kbench.system.patches import Change, changes
 
 _STEERS_TESTS = re.compile(

@@ -5,11 +5,9 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_kbench.benchmarks.swe.datasets import Problem, needs_swebench, swebench_report
 from pytest_kbench.benchmarks.swe.logs import APPLY_FAILED, Report, exit_code, read_report
-from pytest_kbench.benchmarks.swe.other_parsers import needs_swebench, swebench_report
-from pytest_kbench.benchmarks.swe.problem import Problem
-from pytest_kbench.benchmarks.swe.snapshot import Snapshot
-from pytest_kbench.benchmarks.swe.workspace import apply_patch
+from pytest_kbench.benchmarks.swe.workspace import Snapshot, apply_patch
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Completed, Sandbox
