@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.gateway.otlp.receiver import Inbox, SpanReceiver
+from pytest_kbench.gateway.otlp.receiver import Inbox, span_inbox
 from pytest_kbench.providers.access import PROVIDERS, provider_variables
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
@@ -35,10 +35,6 @@ class RunCommand(Harness):
         self._settings = settings
         self._project_env = functools.cache(self._read_project_env)
 
-    @functools.cached_property
-    def _receiver(self) -> SpanReceiver:
-        return SpanReceiver()
-
     def probe(self, isolation: Isolation) -> str | None:
         self._project_env(self._settings.root)  # refuses an unreadable .env
         return None
@@ -62,7 +58,7 @@ class RunCommand(Harness):
         if text is not None and not given["stdin"]:
             argv.append(text.encode(errors="replace").decode())
         stdin = (text or "").encode(errors="replace") if given["stdin"] else b""
-        with self._receiver.inbox() as inbox:
+        with span_inbox() as inbox:
             env |= _span_variables(inbox, env, notes)
             began = CLOCK.now()
             done = sandbox.exec(Command(argv, task.timeout_s, env=env, stdin=stdin, phase="agent"))

@@ -1,4 +1,4 @@
-"""A small threaded HTTP server on loopback, for the gateway and the scripted model."""
+"""A small threaded HTTP server on loopback, for the gateway, the span receiver and the scripted model."""
 
 import contextlib
 import json
@@ -65,6 +65,7 @@ class Exchange(BaseHTTPRequestHandler):
             self.body = self._read_body()
         except ValueError:
             self.close_connection = True
+            self.server.too_large(self)
             self.reply_error(413, f"a request needs a valid length, of at most {LARGEST_REQUEST >> 20} MiB")
             return
         if self.headers.get("upgrade", "").lower() == "websocket":
@@ -106,8 +107,11 @@ class Exchange(BaseHTTPRequestHandler):
 class LoopbackServer:
     """Listens from when it is made until `close`. Unlike socketserver's, it does not poll."""
 
-    def __init__(self, answer: Callable[[Exchange], None]) -> None:
-        self.answer = answer
+    def __init__(
+        self, answer: Callable[[Exchange], None], too_large: Callable[[Exchange], None] = lambda _: None
+    ) -> None:
+        """`too_large` hears of a request whose body cannot be read, before it is refused."""
+        self.answer, self.too_large = answer, too_large
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port: int = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"

@@ -4,12 +4,12 @@ import base64
 import contextlib
 import functools
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 import httpx
 
@@ -148,9 +148,13 @@ def _chunks(response: httpx.Response, deadline: float | None) -> Iterator[bytes]
 
 
 @functools.cache
-def _pool(proxy: str | None, scheme: str) -> httpx.HTTPTransport:
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def new_pool(proxy: str | None, scheme: str) -> httpx.HTTPTransport:
     """A bare transport follows no redirect and keeps no cookie, so a key goes to one host only."""
-    verify: Any = scheme == "https"  # plain HTTP need not load the certificates
+    verify = _certificates() if scheme == "https" else False  # plain HTTP need not load them
     limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
     # A model can think for minutes, and routers forget a connection that is silent for that long.
     idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None)
@@ -159,3 +163,6 @@ def _pool(proxy: str | None, scheme: str) -> httpx.HTTPTransport:
         *([(socket.IPPROTO_TCP, idle, 60)] if idle else []),
     ]
     return httpx.HTTPTransport(proxy=proxy, verify=verify, limits=limits, socket_options=probes)
+
+
+_pool = functools.cache(new_pool)

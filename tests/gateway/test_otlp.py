@@ -6,10 +6,10 @@ import random
 import httpx
 import pytest
 from google.protobuf.json_format import ParseDict
-from opentelemetry.proto.receiver.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from pytest_kbench.gateway.otlp.merge import traced_by, with_spans
-from pytest_kbench.gateway.otlp.receiver import MOST_BYTES, SpanReceiver
+from pytest_kbench.gateway.otlp.receiver import MOST_BYTES, span_inbox
 from pytest_kbench.gateway.otlp.spans import read_export, read_span_file
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.outcome import Outcome
@@ -102,9 +102,8 @@ def test_attributes_of_any_type_make_a_trace():
 
 
 def test_each_trial_has_its_own_inbox():
-    receiver = SpanReceiver()
     with httpx.Client(trust_env=False) as client:
-        with receiver.inbox() as first:
+        with span_inbox() as first:
             client.post(
                 f"{first.url}/v1/traces", content=iter([PROTOBUF[:9], PROTOBUF[9:]])
             ).raise_for_status()
@@ -112,13 +111,16 @@ def test_each_trial_has_its_own_inbox():
             client.post(f"{first.url}/v1/metrics", content=b"other").raise_for_status()
             with open(f"{first.folder}/spans.jsonl", "w", encoding="utf-8-sig", newline="\r\n") as file:
                 print(json.dumps(tool(0, "a")), end="\n\n", file=file)
-        with receiver.inbox() as second:
-            assert client.post(f"{first.url}/v1/traces", json=EXPORT).status_code == 404
-        with receiver.inbox() as third, contextlib.suppress(httpx.TransportError):
+        with span_inbox() as second:
+            stale = httpx.URL(second.url).copy_with(path=f"{httpx.URL(first.url).path}/v1/traces")
+            assert client.post(stale, json=EXPORT).status_code == 404
+        with span_inbox() as third, contextlib.suppress(httpx.TransportError):
             huge = gzip.compress(bytes(MOST_BYTES + 1), 1)
             client.post(f"{third.url}/v1/traces", content=huge, headers={"Content-Encoding": "gzip"})
+        with span_inbox() as fourth, contextlib.suppress(httpx.TransportError):
+            client.post(f"{fourth.url}/v1/traces", content=bytes(MOST_BYTES + 1))
     assert (len(first.spans), first.problem, second.spans) == (3, None, [])
-    assert "limited to 64 MiB" in third.problem
+    assert "limited to 64 MiB" in third.problem and "limited to 64 MiB" in fourth.problem
 
 
 @pytest.mark.parametrize(
