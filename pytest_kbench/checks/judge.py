@@ -20,6 +20,7 @@ from pytest_kbench.records.status import Status
 PROMPT_VERSION = "1"
 """Part of a run's identity: raise it when a change to the prompt could change a verdict."""
 
+JUDGE_VARIABLE = "KENSA_JUDGE_MODEL"
 DEFAULT_MODELS = {"anthropic": "anthropic/claude-sonnet-4-6", "openai": "openai/gpt-5.4-mini"}
 LONGEST_TEXT = 40_000
 LONGEST_TOOL_TEXT = 1000
@@ -60,7 +61,7 @@ class UnreadableVerdict(TrialError):
 def judge_model(settings: Settings) -> str:
     """`provider/name`: from `judge.model`, else `KENSA_JUDGE_MODEL`, else by the first key that is set."""
     options = settings.options_for("judge", JudgeOptions)
-    if name := options.model or provider_variables(settings).get("KENSA_JUDGE_MODEL"):
+    if name := options.model or provider_variables(settings).get(JUDGE_VARIABLE):
         if name.partition("/")[0].lower() in PROVIDERS and "/" in name:
             return name
         return f"{'anthropic' if re.search('(?i)claude|anthropic', name) else 'openai'}/{name}"

@@ -11,8 +11,6 @@ Params = Mapping[str, Any]
 Finding = tuple[bool, str]
 """Whether a check passed, and what it saw."""
 
-WORKSPACE_GONE = "the agent's workspace is gone. Run the agent again"
-
 
 class Unknown(Exception):
     """What a check needs was not seen, so the check does not pass."""
@@ -75,5 +73,5 @@ class Work:
     def workspace(self) -> Sandbox:
         self.used_workspace = True
         if self.sandbox is None:
-            raise Unknown(WORKSPACE_GONE)
+            raise Unknown("the agent's workspace is gone. Run the agent again")
         return self.sandbox

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,17 +31,24 @@ def flag(
     return click.option(*names, metavar=metavar, help=help, required=required, callback=convert)
 
 
-def passed_to_pytest(function: _Function) -> _Function:
-    """Give the command `pytest_args`: what follows `--`. A stray word before it is an error."""
+def split_at_dashes(words: Sequence[str], *, most: int) -> tuple[Sequence[str], Sequence[str]]:
+    """The command's own words, of which there may be `most`, and those after `--`, which are pytest's."""
+    ctx = click.get_current_context()
+    line = ctx.meta[ARGUMENTS]
+    own = next((at for at in range(len(words)) if line[at - len(words) - 1] == "--"), len(words))
+    if own > most:
+        ctx.fail(
+            f"Unexpected word {words[most]!r}. Quote a value with spaces; put pytest's arguments after --."
+        )
+    return words[:own], words[own:]
 
-    def check(ctx: click.Context, param: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
-        if words and ctx.meta[ARGUMENTS][-len(words) - 1 :] != ("--", *words):
-            ctx.fail(
-                f"Unexpected word {words[0]!r}. Quote a value with spaces; put pytest's arguments after --."
-            )
-        return words
 
-    return click.argument("pytest_args", nargs=-1, metavar="[-- PYTEST_ARGS]", callback=check)(function)
+passed_to_pytest = click.argument(
+    "pytest_args",
+    nargs=-1,
+    metavar="[-- PYTEST_ARGS]",
+    callback=lambda ctx, param, words: split_at_dashes(words, most=0)[1],
+)
 
 
 @contextlib.contextmanager
@@ -70,4 +77,7 @@ MODEL_NAME = flag(
 BASE_URL = flag("--base-url", metavar="URL", help="The provider's address.")
 RUN_DIR = flag(
     "--run-dir", metavar="DIR", kind=PATH, help="A new or empty folder. Default: .kbench/runs/<run-id>."
+)
+JUDGE_MODEL = click.option(
+    "--judge-model", "--model", "judge", metavar="PROVIDER/NAME", help="The judge's model."
 )

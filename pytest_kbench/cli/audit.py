@@ -11,7 +11,7 @@ import pytest
 
 from pytest_kbench.cli.arguments import passed_to_pytest
 from pytest_kbench.plugin import ENGINE
-from pytest_kbench.project.launch import TrialOptions, launch
+from pytest_kbench.project.launch import TrialOptions, launch, without_defaults
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.runs.audit import Audit, audit_of, read_audit
@@ -93,7 +93,7 @@ def run_audit(
     _check_writable(output)
     stamp = timestamp().replace(":", "-").replace(".", "-")
     folder = folder or Path(".kbench/audits", f"audit-{stamp}")
-    extra = ["--tb=no", "-rN", *(f"--override-ini=kbench_{name}=" for name in _NO_DEFAULTS), *extra]
+    extra = ["--tb=no", "-rN", *without_defaults(*_NO_DEFAULTS), *extra]
     runs = []
     for harness, times in (("oracle", attempts), ("nop", 1)):
         launched = launch(

@@ -1,19 +1,102 @@
-"""`kbench judge` and `kbench judge validate`"""
+"""`kbench regrade`, its other name `kbench judge`, and `kbench judge validate`."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pytest_kbench.cli.output import text_or_json
+from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS
+from pytest_kbench.checks.judge import judge as ask_judge
+from pytest_kbench.checks.judge import judge_timeout
+from pytest_kbench.checks.rubric import named_file, read_labels, read_rubric, yaml_files
+from pytest_kbench.cli.arguments import JUDGE_MODEL, split_at_dashes
+from pytest_kbench.cli.output import print_json, text_or_json
+from pytest_kbench.project import regrade as regrading
+from pytest_kbench.project.launch import judge_access, project_settings
+from pytest_kbench.providers.access import provider_variables
+from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.figures import percent, percent_range
+from pytest_kbench.runs.listing import with_benchmark_result
+from pytest_kbench.runs.statistics import wilson_interval
+from pytest_kbench.runs.summary import summarize
+from pytest_kbench.system.secrets import Redactor
 
 _MOST_LINES = 20
-_model = click.option("--model", metavar="PROVIDER/NAME", help="The judge's model.")
+_CONCURRENT_VERDICTS = 10
+
+
+def _regrading(function: Callable[..., int]) -> Callable[..., int]:
+    for parameter in (
+        text_or_json,
+        click.option("--replay", type=Path, help="Answer the judge from this recording, with no key."),
+        click.option("--record", type=Path, help="Save the judge's calls in this folder."),
+        click.option("--run-dir", type=Path, help="The new run. Default: below .kbench/runs."),
+        click.option("--scenarios", "--dataset", "dataset", type=Path, help="Default: the run's own."),
+        JUDGE_MODEL,
+    ):
+        function = parameter(function)
+    return function
+
+
+def _graded_again(
+    name: str, words: Sequence[str], *, format: str, judge: str | None, **paths: Path | None
+) -> int:
+    run, pytest_args = split_at_dashes(words, most=1)
+    source = regrading.source_run(next(iter(run), None), preferred="scenarios" if name == "judge" else None)
+    options = {key: path and path.absolute() for key, path in paths.items()}
+    done = regrading.regrade(
+        source,
+        options | {"option": judge and f"judge.model={judge}"},
+        pytest_args,
+        name=name,
+        quiet=format == "json",
+    )
+    new = done.run
+    summary = with_benchmark_result(summarize(new.info, new.results()), new)
+    if format == "json":
+        print_json(done.to_json() | {"summary": summary})
+    else:
+        click.echo("\n".join(map(one_line, _changes(done, summary))))
+    if done.launched.gated:
+        return done.launched.exit_code
+    if name == "judge":
+        return int(bool(done.left_out) or summary["passed"] < summary["planned"])
+    return int(bool(done.left_out or summary["missing"] or summary["errors"]))
+
+
+def _changes(done: regrading.Regraded, summary: Summary) -> Iterator[str]:
+    lines = [f"left out {id}: {why}" for id, why in done.left_out.items()]
+    for old, new in done.changed:
+        attempt, why = (
+            f" (attempt {new.attempt})" * (new.attempt > 1),
+            new.reason or (new.error and new.error.message),
+        )
+        lines.append(
+            f"{new.instance_id}{attempt}: {old.status} -> {new.status}" + (f" ({why[:200]})" if why else "")
+        )
+    yield from lines[:_MOST_LINES]
+    if len(lines) > _MOST_LINES:
+        yield f"and {len(lines) - _MOST_LINES} more"
+    yield f"{len(done.changed)} changed since {done.run.info.derived_from}"
+    yield f"{summary['passed']}/{summary['planned']} passed in the new run, {os.path.relpath(done.run.path)}"
+
+
+@click.command()
+@_regrading
+@click.argument("words", nargs=-1, metavar="[RUN] [-- PYTEST_ARGS]")
+def regrade(words: Sequence[str], **flags: Any) -> int:
+    """Grade a stored run again by today's dataset, checks and judge, without the agent.
+
+    RUN is a run directory or its name in .kbench/runs, by default the latest. It stays as it is: the
+    verdicts go to a new run. Cost caps and hooks apply as in any run, and `-- -n 4` grades four at once.
+    """
+    return _graded_again("regrade", words, **flags)
 
 
 class _RunOrCommand(click.Group):
@@ -26,68 +109,16 @@ class _RunOrCommand(click.Group):
         return click.Command.parse_args(self, ctx, args)
 
 
-@click.group(cls=_RunOrCommand, invoke_without_command=True, subcommand_metavar="[RUN | validate ...]")
-@_model
-@click.option("--scenarios", type=click.Path(path_type=Path), help="Grade by these. Default: the run's own.")
-@click.option("--run-dir", type=click.Path(path_type=Path), help="Where the new run goes.")
-@click.option("--record", type=click.Path(path_type=Path), help="Save the judge's calls in this folder.")
-@click.option(
-    "--replay", type=click.Path(path_type=Path), help="Answer them from this recording, with no key."
+@click.group(
+    cls=_RunOrCommand, invoke_without_command=True, subcommand_metavar="[RUN] [-- PYTEST_ARGS] | validate ..."
 )
-@text_or_json
+@_regrading
 @click.pass_context
-def judge(
-    ctx: click.Context,
-    model: str | None,
-    scenarios: Path | None,
-    run_dir: Path | None,
-    record: Path | None,
-    replay: Path | None,
-    format: str,
-) -> int | None:
-    """Grade a stored run of scenarios again, without running the agent.
-
-    Today's checks and judge decide, and the results are a new run. RUN is a run directory or its name in
-    .kbench/runs, by default the latest. The exit code is 0 if every trial passes, else 1.
-    """
+def judge(ctx: click.Context, /, **flags: Any) -> int:
+    """Another name for `regrade`, which also exits with 1 if a trial does not pass."""
     if ctx.invoked_subcommand:
-        return None
-    if ctx.args[1:]:
-        raise click.UsageError(
-            f"judge takes one run, not {' '.join(ctx.args)}. Put options after `validate`."
-        )
-    from pytest_kbench.project.judge import judge_run
-    from pytest_kbench.reports.overview import closing_lines
-
-    judged = judge_run(
-        next(iter(ctx.args), None),
-        model=model,
-        scenarios=scenarios,
-        run_dir=run_dir,
-        record=record,
-        replay=replay,
-    )
-    summary = judged.summary
-    if format == "json":
-        changed = [
-            {"instanceId": new.instance_id, "attempt": new.attempt, "before": old.status, "after": new.status}
-            for old, new in judged.changed
-        ]
-        answer = {"runDir": str(judged.run.path), "changed": changed, "leftOut": judged.skipped}
-        click.echo(json.dumps(answer | {"summary": summary}, indent=2))
-    else:
-        lines = [f"left out {id}: {why}" for id, why in judged.skipped.items()]
-        for old, new in judged.changed:
-            why = new.reason or (new.error and new.error.message)
-            lines.append(
-                f"{new.instance_id}: {old.status} -> {new.status}" + (f" ({why[:200]})" if why else "")
-            )
-        more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-        for line in [*lines[:_MOST_LINES], *more] or ["No trial changed its status."]:
-            click.echo(one_line(line))
-        click.echo("\n".join(closing_lines([(judged.run, summary)])))
-        click.echo(one_line(f"New run: {os.path.relpath(judged.run.path)}"))
-    return int(bool(judged.skipped) or summary["passed"] < summary["planned"])
+        return 0
+    return _graded_again("judge", ctx.args, **flags)
 
 
 @judge.command()
@@ -100,17 +131,15 @@ def judge(
     show_default=True,
     help="The least for each rate.",
 )
-@_model
+@JUDGE_MODEL
 @text_or_json
-def validate(name: str, labels: Path | None, threshold: float, model: str | None, format: str) -> int:
+def validate(name: str, labels: Path | None, threshold: float, judge: str | None, format: str) -> int:
     """Measure a judge's true-positive and true-negative rates on labelled examples.
 
     NAME is a judge's name or its file. The exit code is 0 if both rates reach the threshold, else 1.
     """
-    from pytest_kbench.cli.judge_validation import validate_judge
-
-    report = validate_judge(name, labels=labels, model=model, threshold=threshold)
-    click.echo(json.dumps(report, indent=2) if format == "json" else "\n".join(map(one_line, _lines(report))))
+    report = validate_judge(name, labels=labels, model=judge, threshold=threshold)
+    print_json(report) if format == "json" else click.echo("\n".join(map(one_line, _lines(report))))
     return 0 if report["trusted"] else 1
 
 
@@ -134,3 +163,69 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Both rates reach {percent(report['threshold'])}."
     else:
         yield f"Not trusted: a rate is below {percent(report['threshold'])}."
+
+
+def validate_judge(
+    name: str, *, labels: Path | None = None, model: str | None = None, threshold: float = 0.9
+) -> dict[str, Any]:
+    """The rates of the judge called `name`, or in the file `name`, as JSON. It starts pytest in this process.
+
+    `uncertain` counts as a fail, as in a trial. An error counts in neither rate, and the judge is not `trusted`.
+    """
+    settings = project_settings(model)
+    file = Path(name).absolute() if Path(name).is_file() else _judge_file(name, settings.root)
+    rubric = read_rubric(file)
+    labels = labels or named_file(file.parent.parent / "labels", file.stem)
+    examples = read_labels(labels)
+    for label in {"pass", "fail"} - {example["label"] for example in examples}:
+        raise UsageError(f"{labels} has no example labelled {label}. Both rates need some: add a few.")
+    access, timeout_s = judge_access(settings), judge_timeout(settings)
+
+    def graded(number: int, example: dict[str, Any]) -> dict[str, Any]:
+        task = {key: example.get(key) for key in ("input", "expected")}
+        known = {"number": number, "output": example["output"], "label": example["label"]}
+        try:
+            answer = ask_judge(
+                access, rubric, Outcome(final_text=example["output"]), task=task, timeout_s=timeout_s
+            )
+        except TrialError as error:
+            return known | {"verdict": "error", "reasoning": str(error)}
+        return known | {"verdict": answer.verdict, "reasoning": answer.reasoning}
+
+    with ThreadPoolExecutor(_CONCURRENT_VERDICTS) as pool:
+        verdicts = list(pool.map(graded, range(1, len(examples) + 1), examples))
+    rates = {"truePositive": _rate(verdicts, "pass"), "trueNegative": _rate(verdicts, "fail")}
+    errors = [one for one in verdicts if one["verdict"] == "error"]
+    taught = {example["output"].strip() for example in rubric.examples}
+    redactor = Redactor()
+    redactor.add_environment({**provider_variables(settings), "KEY": access.api_key})
+    return {
+        "judge": file.stem,
+        "model": f"{access.provider}/{access.name}",
+        "threshold": threshold,
+        "trusted": not errors and all(rate["rate"] >= threshold for rate in rates.values()),
+        **rates,
+        "uncertain": sum(one["verdict"] == "uncertain" for one in verdicts),
+        "alsoInJudgeFile": [one["number"] for one in verdicts if one["output"].strip() in taught],
+        "disagreements": redactor.value([one for one in verdicts if one not in errors and not _agrees(one)]),
+        "errors": redactor.value(errors),
+    }
+
+
+def _judge_file(name: str, root: Path) -> Path:
+    folders = [
+        (project / one).parent / "judges" for project in (Path.cwd(), root) for one in SCENARIO_FOLDERS
+    ]
+    holding = [folder for folder in folders if name in (file.stem for file in yaml_files(folder))]
+    return named_file([*holding, *filter(Path.is_dir, folders), *folders][0], name)
+
+
+def _agrees(graded: dict[str, Any]) -> bool:
+    return bool((graded["verdict"] == "pass") == (graded["label"] == "pass"))
+
+
+def _rate(verdicts: list[dict[str, Any]], label: str) -> dict[str, Any]:
+    agreed = [_agrees(one) for one in verdicts if one["label"] == label and one["verdict"] != "error"]
+    rate = sum(agreed) / len(agreed) if agreed else None
+    interval = None if rate is None else list(wilson_interval(rate, len(agreed)))
+    return {"rate": rate, "agreed": sum(agreed), "of": len(agreed), "interval": interval}

@@ -29,7 +29,7 @@ COMMANDS = {
     "baseline": "gate:baseline",
     "gate": "gate:gate",
     "audit": "audit:audit",
-    "regrade": "regrade:regrade",
+    "regrade": "judge:regrade",
     "workflow": "original.workflow:workflow",
     "merge": "merge:merge",
     "mcp": "mcp:mcp",

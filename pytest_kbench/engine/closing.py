@@ -53,7 +53,9 @@ def close_runs(
     from pytest_kbench.reports.overview import closing_lines
 
     lines = closing_lines(list(zip(runs, summaries, strict=True)))
-    if any(map(_is_unfinished, summaries)) and not any(run.info.stopped_early for run in runs):
+    if any(map(_is_unfinished, summaries)) and not any(
+        r.info.stopped_early or r.info.derived_from for r in runs
+    ):
         lines.append(f"To run what is missing or ended in an error: {resume}")
     resumed = engine.settings.resume is not None
     if gates:

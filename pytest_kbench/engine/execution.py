@@ -16,6 +16,7 @@ from pytest_kbench.engine.plan import PYTHON
 from pytest_kbench.engine.resume import after_errors
 from pytest_kbench.engine.state import SLOT, Engine
 from pytest_kbench.engine.trial import RunningTrial, conclude
+from pytest_kbench.harnesses.stored import Stored
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.records.benchmark import Instance
 from pytest_kbench.records.errors import NotStarted, TrialError
@@ -62,7 +63,7 @@ def run_item(
         ending: Verdict | Exception
         try:
             trial.open()
-            ending = benchmark.run(trial)
+            ending = harness.grade(benchmark, trial) if isinstance(harness, Stored) else benchmark.run(trial)
         except Exception as error:
             ending = error
         except BaseException:
@@ -73,7 +74,8 @@ def run_item(
         if isinstance(ending, NotStarted):
             item.stash[NOT_STARTED] = str(ending)
             pytest.skip(f"not started: {ending}")
-        keep_result(item, conclude(trial, ending, graded=benchmark.graded))
+        result = conclude(trial, ending, graded=benchmark.graded)
+        keep_result(item, harness.restated(result) if isinstance(harness, Stored) else result)
     end_as(item, item.stash[RESULT])
 
 

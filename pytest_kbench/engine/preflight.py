@@ -11,6 +11,7 @@ from pytest_kbench.engine.config import repeatable_options
 from pytest_kbench.engine.placement import Misfit
 from pytest_kbench.engine.plan import PYTHON, PlannedRun
 from pytest_kbench.engine.state import Engine
+from pytest_kbench.harnesses.stored import Stored
 from pytest_kbench.records.benchmark import Dataset, Instance, Requirement
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Harness, HarnessInfo, Mode
@@ -69,6 +70,7 @@ class Preflight:
             kbench_version=pytest_kbench.__version__,
             options=self._options(run),
         )
+        info = harness.described(info) if isinstance(harness, Stored) else info
         secret = {name: engine.redactor.value(getattr(info, name)) for name in ("harness_config", "options")}
         return info.model_copy(update=secret)
 

@@ -125,7 +125,8 @@ class TrialModels:
         if self._recorder and not (self._unsettled or self._meter.provider_failed):
             self._recorder.save()
         if self._replayer and not self._told:
-            leftover = None if self._unsettled else self._replayer.leftover()
+            no_agent = self._harness.uses_model == "never"  # as when stored work is graded again
+            leftover = None if self._unsettled or no_agent else self._replayer.leftover()
             if ruling := self._meter.ruling or (leftover and leftover.ruling):
                 raise TrialError(ruling.message, status=ruling.status, kind=ruling.kind)
 

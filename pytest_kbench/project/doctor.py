@@ -18,7 +18,7 @@ from pytest_kbench.checks.judge import DEFAULT_MODELS, judge_model
 from pytest_kbench.engine.catalog import pytest_kbench_sandboxes
 from pytest_kbench.project import descriptors
 from pytest_kbench.project.evaluation import NoScenarios, scenario_folder
-from pytest_kbench.project.judge_settings import judge_access, project_settings
+from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.project.traced_call import traced_call
 from pytest_kbench.providers.access import (
     PROVIDERS,

@@ -15,7 +15,7 @@ from pytest_kbench.benchmarks.scenarios.suite import load_suite
 from pytest_kbench.checks.judge import judge_timeout, shortened, unfenced
 from pytest_kbench.checks.registry import BUILT_IN
 from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios_in
-from pytest_kbench.project.judge_settings import judge_access, project_settings
+from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.project.stored_trials import StoredTrial, span_file_trial, stored_trials
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.providers.client import complete

@@ -1,17 +1,28 @@
 """The one way in which commands run trials: by calling pytest."""
 
 import contextlib
+import dataclasses
 import io
 import os
+import re
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import pytest
 
-from pytest_kbench.plugin import ENGINE
+from pytest_kbench.checks.judge import judge_model
+from pytest_kbench.engine.state import Engine
+from pytest_kbench.plugin import ENGINE, engine
+from pytest_kbench.providers.access import direct_access
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.harness import ModelAccess
+from pytest_kbench.records.settings import Settings
+
+_T = TypeVar("_T")
 
 TrialOptions = Mapping[str, object]
 """`{"run_dir": path}` is `--kbench-run-dir=path`. A list repeats, True is a switch, None and False are left out."""
@@ -53,9 +64,7 @@ def pytest_arguments(
     else:
         arguments += _IN_PROJECT
     if options.get("benchmark") or options.get("resume"):
-        # With a folder here, pytest would import each `test*/conftest.py` below it.
-        anchor = "conftest.py" if (cwd / "conftest.py").is_file() else os.devnull
-        arguments += ["-o", f"testpaths={anchor}"]
+        arguments += _without_tests(cwd)
     for name, given in options.items():
         flag = f"--kbench-{name.replace('_', '-')}"
         for value in given if isinstance(given, list | tuple) else [given]:
@@ -92,6 +101,57 @@ def child_command(options: TrialOptions, extra: Sequence[str] = (), *, cwd: Path
     return [sys.executable, "-P", "-m", "pytest", *pytest_arguments(options, extra, cwd=cwd)]
 
 
+def in_project(
+    work: Callable[[Engine], _T], options: TrialOptions | None = None, extra: Sequence[str] = ()
+) -> _T:
+    """Give `work` the engine as trials would get it, with the project's ini file and plugins. Nothing is collected."""
+    done: Future[_T] = Future()
+
+    class Visitor:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_collection(self, session: pytest.Session) -> bool:
+            try:
+                done.set_result(work(engine(session.config)))
+            except Exception as error:
+                done.set_exception(error)
+            return True
+
+    idle = [*_without_tests(Path.cwd()), "--collect-only", *without_defaults("benchmark", "resume")]
+    launched = launch(options or {}, [*idle, *extra], plugins=[Visitor()], quiet=True)
+    if not done.done():
+        raise UsageError(f"pytest did not start:\n{launched.output.strip()}")
+    with _our_usage_errors():
+        return done.result()
+
+
+def project_settings(judge: str | None = None) -> Settings:
+    """For calling a model outside a trial."""
+    settings = in_project(lambda engine: engine.settings)
+    return dataclasses.replace(
+        settings, options={**settings.options, **({"judge.model": judge} if judge else {})}
+    )
+
+
+def judge_access(settings: Settings) -> ModelAccess:
+    """The base URL and key flags belong to the agents' provider, which the judge may share."""
+
+    model = judge_model(dataclasses.replace(settings, replay=None))
+    shared = any(
+        other.partition("/")[0].lower() == model.partition("/")[0].lower() for other in settings.models
+    )
+    return direct_access(model, settings, flags=shared)
+
+
+def without_defaults(*names: str) -> list[str]:
+    """Arguments that blank these `kbench_*` keys of the ini file."""
+    return [f"--override-ini=kbench_{name}=" for name in names]
+
+
+def _without_tests(cwd: Path) -> list[str]:
+    """With a folder here, pytest would import each `test*/conftest.py` below it."""
+    return ["-o", f"testpaths={'conftest.py' if (cwd / 'conftest.py').is_file() else os.devnull}"]
+
+
 class _Watch:
     def __init__(self, hidden: Sequence[str]) -> None:
         self._hidden = hidden
@@ -100,7 +160,7 @@ class _Watch:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_parse(self) -> Generator[None, object, object]:
-        with _our_usage_errors(), without_variables(self._hidden):
+        with _our_usage_errors(), changed_variables(dict.fromkeys(self._hidden)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -112,27 +172,30 @@ class _Watch:
         self.interrupted = excinfo.type is KeyboardInterrupt  # pytest's own stops are subclasses
 
     def pytest_unconfigure(self, config: pytest.Config) -> None:
-        if engine := config.stash.get(ENGINE, None):
-            self.gated = engine.settings.min_pass_rate is not None or engine.settings.baseline is not None
-            if (engine.folder / "run.json").exists() or any(engine.folder.glob("*/run.json")):
-                self.folder = engine.folder
+        if ENGINE in config.stash:
+            settings, folder = config.stash[ENGINE].settings, config.stash[ENGINE].folder
+            self.gated = settings.min_pass_rate is not None or settings.baseline is not None
+            if (folder / "run.json").exists() or any(folder.glob("*/run.json")):
+                self.folder = folder
 
 
 @contextlib.contextmanager
-def without_variables(names: Sequence[str]) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
+def changed_variables(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Change this process's environment for a while. None removes a variable."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in changes.items():
+            patch.delenv(name, raising=False) if value is None else patch.setenv(name, value)
         yield
-    finally:
-        os.environ.update(hidden)
 
 
 @contextlib.contextmanager
 def _our_usage_errors() -> Iterator[None]:
+    """The engine's own error keeps its class. Of argparse's, the usage line and the list of files are dropped."""
     try:
         yield
     except pytest.UsageError as error:
+        if isinstance(error.__context__, UsageError):
+            raise error.__context__ from None
         message = "\n".join(map(str, error.args))
-        if message.startswith("usage:"):  # argparse's complaint lies between a usage line and a list of files
-            message = "pytest: " + message.partition(": error: ")[2].partition("\n")[0]
-        raise UsageError(message) from None
+        complaint = re.search(r": error: (.*)", message)
+        raise UsageError(f"pytest: {complaint[1]}" if complaint else message) from None

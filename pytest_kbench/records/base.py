@@ -28,3 +28,8 @@ def timestamp(moment: datetime | None = None) -> str:
     """`2026-12-25T15:31:07.152Z`; now by default."""
     moment = (moment or datetime.now(UTC)).astimezone(UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def id_stamp(moment: str | None = None) -> str:
+    """A `timestamp` as part of a folder's name; now by default."""
+    return (moment or timestamp()).replace(":", "-").replace(".", "-")

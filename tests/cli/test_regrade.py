@@ -1,6 +1,8 @@
 from pathlib import Path
 
+from pytest_kbench import ScriptedModel
 from pytest_kbench.system.files import digest_paths
+from tests.support.scenarios import RUN, scenario, verdict
 from tests.support.swe import FIX, TARGET, artifact, run_scripts, sample_row, write_rows
 from tests.support.toy import toy_project
 
@@ -58,7 +60,89 @@ def test_regrade_keeps_attempts_and_the_oracles_label_and_never_overwrites(proje
     assert refused.code == 1 and "already holds a run" in refused.err
 
 
-def test_regrade_refuses_another_benchmark(project):
-    project.pytest(*toy_project(project, ["a"]), "--kbench-run-dir=run")
-    done = project.kbench("regrade", "run")
-    assert done.code == 1 and "is a toy run. Only swe" in done.err
+ECHO = """
+import json, pathlib, pytest
+from pytest_kbench import Benchmark, Dataset, Instance, SandboxSpec, Task, Verdict
+
+HERE = pathlib.Path(__file__).parent
+
+class Echo(Benchmark):
+    def __init__(self, settings): pass
+
+    def load(self, dataset):
+        return Dataset(name="echo", kind="path", digest="1", instances=[Instance(id=id) for id in "ab"])
+
+    def run(self, trial):
+        with trial.agent_sandbox(SandboxSpec()):
+            said = trial.run_agent(Task(instruction=trial.instance_id, timeout_s=60)).final_text
+        trial.files.write("artifacts/wanted.txt", wanted := (HERE / "wanted").read_text())
+        return Verdict(passed=said == wanted)
+
+def agent(instruction):
+    with open(HERE / "agent.log", "a") as log:
+        log.write(instruction)
+    return instruction
+
+@pytest.fixture
+def kbench_harness():
+    return agent
+
+def pytest_kbench_benchmarks():
+    return {"echo": Echo}
+
+def pytest_kbench_result(result, run_dir):
+    with open(HERE / f"{run_dir.name}.log", "a") as log:
+        log.write(f"{result.instance_id}={result.status} ")
+"""
+
+
+def test_a_projects_benchmark_is_graded_again_with_its_hooks_and_without_its_agent(project):
+    project.write("conftest.py", ECHO)
+    project.write("wanted", "a")
+    project.pytest("--kbench-benchmark=echo", "--kbench-run-dir=run")
+    project.write("wanted", "b")
+
+    done = project.kbench("regrade", "run", "--run-dir=again")
+
+    assert (done.code, (project.path / "again.log").read_text()) == (0, "a=unresolved b=ok "), done
+    assert (project.path / "agent.log").read_text() == "ab"
+    assert [file.read_text() for file in project.path.glob("again/instances/a/artifacts/*.txt")] == ["b"]
+    assert project.results("again")["a"]["harness"] == project.results()["a"]["harness"]
+    assert project.kbench("judge", "run").code == 1
+    assert project.kbench("judge", "run", "--", "--kbench-min-pass-rate=0.5").code == 0
+
+
+def test_a_grader_that_reads_the_workspace_is_an_error_and_no_failure(project):
+    project.pytest(*toy_project(project, ["a", {"id": "b", "does": "infra_error"}]), "--kbench-run-dir=run")
+    done = project.kbench("regrade", "run", "--run-dir=again")
+    after = project.results("again")
+    assert (done.code, after["a"]["status"], after["a"]["failureKind"]) == (
+        1,
+        "benchmark_error",
+        "workspace_gone",
+    )
+    assert after["b"] == project.results()["b"]
+
+
+def test_work_that_is_never_stored_is_refused(project):
+    project.pytest("--kbench-benchmark=tau", "--kbench-limit=1", "--kbench-run-dir=run")
+    done = project.kbench("regrade", "run", "--run-dir=again")
+    assert done.code == 1 and "live session" in done.err and not (project.path / "again").exists()
+
+
+def test_the_cost_cap_counts_the_judge_and_not_the_stored_agent(project):
+    for id in "abc":
+        scenario(
+            project,
+            id,
+            ["python", "-m", "pytest_kbench.project.traced_call", "openai/agent"],
+            criteria="Good.",
+        )
+    prices = "kbench_option =\n  price.agent=9000,0\n  price.judge=400,0\n  judge.model=openai/judge\n"
+    project.write("pytest.ini", f"[pytest]\n{prices}")
+    with ScriptedModel([verdict("pass")]) as model:
+        assert project.pytest(*RUN, env=model.env("openai")).code == 0
+        project.write("pytest.ini", f"[pytest]\nkbench_max_cost = 0.5\n{prices}")
+        done = project.kbench("judge", "run", "--run-dir=again", env=model.env("openai"))
+    assert (done.code, project.statuses("again")) == (1, {"a": "ok", "b": "ok"})
+    assert project.results("again")["a"]["usage"]["costUsd"] == 9

@@ -7,19 +7,25 @@ from pathlib import Path
 
 from pytest_kbench.benchmarks.scenarios.grading import (
     CHECKS_VERSION,
+    EVIDENCE,
+    REPLY,
     facts_of,
+    refuse_unknowable,
     run_checks,
+    stored_file,
+    stored_findings,
     verdict_of,
     work_of,
 )
 from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, Case, find_scenarios, load_suite
 from pytest_kbench.checks.registry import FILE_CHECKS
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
-from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Task
-from pytest_kbench.records.result import Verdict
+from pytest_kbench.records.result import Result, Verdict
 from pytest_kbench.records.sandbox import SandboxSpec
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.secrets import is_secret_name
@@ -27,6 +33,7 @@ from pytest_kbench.system.secrets import is_secret_name
 
 class Scenarios(Benchmark):
     default_harness = "command"
+    grader_marks = (os.path.basename(EVIDENCE), os.path.basename(REPLY))
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -95,6 +102,35 @@ class Scenarios(Benchmark):
         if "notes" in command and any(check.diagnostics.get("unknown") for check in checks):
             return dataclasses.replace(verdict, reason="\n".join([verdict.reason, *command["notes"]]))
         return verdict
+
+    def outdated(self, instance: Instance, source: RunDirectory, before: Result) -> str | None:
+        facts, _ = stored_findings(source, before)
+        if "scenario" in facts and facts.get("question") != instance.data.question_digest():
+            return "its input, files or variables have changed since the agent ran"
+        return None
+
+    def regrade(self, trial: Trial, source: RunDirectory, before: Result) -> Verdict | None:
+        case: Case = trial.instance.data
+        facts, earlier = stored_findings(source, before)
+        if before.agent_status != "ok" or "scenario" not in facts:
+            return None
+        outcome = trial.run_agent(Task(instruction=case.input_text or "", timeout_s=trial.agent_timeout()))
+        stdout = stored_file(source, before, "artifacts/stdout.txt")
+        text = stdout.read_bytes().decode(errors="replace") if stdout else outcome.final_text
+        command = facts if before.harness == self.default_harness else {}
+        agent_s = command.get("commandMs", before.agent_ms or 0) / 1000
+        work = work_of(case, dataclasses.replace(outcome, final_text=text, usage=before.usage), agent_s)
+        checks = run_checks(case, self._suite.check_types, work, earlier)
+        access = functools.partial(trial.helper_model, "judge", self._judge)
+        try:
+            refuse_unknowable(case, checks, trial.files)
+            verdict = verdict_of(
+                case, work, checks, judge_access=access, settings=self._settings, files=trial.files
+            )
+        except TrialError as error:
+            error.details = facts
+            raise
+        return dataclasses.replace(verdict, details={**facts, **verdict.details})
 
     def _command(self, case: Case) -> dict[str, object]:
         """What the `command` harness takes as `Task.metadata`."""

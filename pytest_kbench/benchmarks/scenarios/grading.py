@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pytest_kbench.benchmarks.scenarios.scenario import is_kensas
@@ -10,10 +11,12 @@ from pytest_kbench.benchmarks.scenarios.suite import Case, short_digest
 from pytest_kbench.checks.registry import CheckFunction, run_check
 from pytest_kbench.checks.work import Work
 from pytest_kbench.gateway.otlp.spans import interval_of
+from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import ModelAccess, TrialFiles
 from pytest_kbench.records.outcome import Outcome, TraceEvent
-from pytest_kbench.records.result import CheckResult, Verdict
+from pytest_kbench.records.result import CheckResult, Result, Verdict
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.runs.store import RunDirectory
 
 CHECKS_VERSION = "1"
 """Part of a run's identity: raise it when a built-in check changes its verdicts."""
@@ -64,8 +67,8 @@ def run_checks(
         result = run_check(check.type, types[check.type], watched, params)
         if watched.used_workspace:
             mark = short_digest([check.type, params])
-            marked = result.model_copy(update={"diagnostics": {**result.diagnostics, "workspaceCheck": mark}})
-            result = kept.get(mark, marked)
+            marks = {"workspaceCheck": mark} if work.sandbox else {"workspaceGone": True}
+            result = kept.get(mark) or result.model_copy(update={"diagnostics": result.diagnostics | marks})
         results.append(result)
     return tuple(results)
 
@@ -109,8 +112,7 @@ def verdict_of(
     try:
         judgement = judge(judge_access(), case.rubric, shown, task=task, timeout_s=judge_timeout(settings))
     except Exception as error:
-        evidence = {"benchmarkResult": verdict.details, "checks": [result.to_json() for result in checks]}
-        files.write(EVIDENCE, json.dumps(evidence), id="checks")
+        _keep_evidence(case, checks, files)
         if isinstance(error, UnreadableVerdict):
             files.write(REPLY, error.reply, id="judge-reply")
         raise
@@ -119,6 +121,37 @@ def verdict_of(
     reason = f"the judge said {judgement.verdict}: {judgement.reasoning}"
     kind = f"judge_{judgement.verdict}"
     return dataclasses.replace(verdict, passed=False, judge=judgement, reason=reason, failure_kind=kind)
+
+
+def _keep_evidence(case: Case, checks: Sequence[CheckResult], files: TrialFiles) -> None:
+    evidence = {"benchmarkResult": facts_of(case), "checks": [result.to_json() for result in checks]}
+    files.write(EVIDENCE, json.dumps(evidence), id="checks")
+
+
+def stored_file(source: RunDirectory, result: Result, name: str) -> Path | None:
+    return next(
+        (source.locate(file) for file in result.artifacts or () if file.path.endswith(f"/{name}")), None
+    )
+
+
+def stored_findings(source: RunDirectory, result: Result) -> tuple[dict[str, Any], Sequence[CheckResult]]:
+    """A stored trial's facts and checks, which are in a file if its grading ended in an error."""
+    found = result
+    if file := stored_file(source, result, EVIDENCE):
+        try:
+            found = Result.model_validate(result.to_json() | json.loads(file.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{file} is damaged. Run the scenarios again.") from error
+    return {**(result.benchmark_result or {}), **(found.benchmark_result or {})}, found.checks or ()
+
+
+def refuse_unknowable(case: Case, checks: Sequence[CheckResult], files: TrialFiles) -> None:
+    """A new check of the workspace cannot be run on stored work, which is no fault of the agent's."""
+    failed = [check for check in checks if not check.passed]
+    if failed and all(check.diagnostics.get("workspaceGone") for check in failed):
+        _keep_evidence(case, checks, files)
+        message = f"{failed[0].check} is {failed[0].detail}."
+        raise TrialError(message, status="benchmark_error", kind="workspace_gone")
 
 
 def _last_reply(trace: Sequence[TraceEvent]) -> str | None:

@@ -15,11 +15,11 @@ from pydantic import Field
 
 from pytest_kbench.benchmarks.swe import workspace
 from pytest_kbench.benchmarks.swe.datasets import Problem, list_rows
-from pytest_kbench.benchmarks.swe.grading import Grading
+from pytest_kbench.benchmarks.swe.grading import FLAGS, Grading
 from pytest_kbench.benchmarks.swe.logs import RULES
 from pytest_kbench.benchmarks.swe.rows import SUFFIXES
 from pytest_kbench.benchmarks.swe.workspace import BadWorkspace, Snapshot, copy_starting_tree
-from pytest_kbench.records.benchmark import Benchmark, Dataset, Trial
+from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Task
 from pytest_kbench.records.outcome import Outcome
@@ -27,8 +27,10 @@ from pytest_kbench.records.result import Result, Verdict
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.sandbox import Command, Sandbox
 from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.records.status import SCORED
+from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import samples_dir
-from pytest_kbench.system.patches import without_packed_secrets
+from pytest_kbench.system.patches import to_text, without_packed_secrets
 
 
 def write_predictions(run: RunInfo, results: Iterable[Result], folder: Path) -> dict[str, Any]:
@@ -71,6 +73,8 @@ class SweOptions(Options):
 
 
 class Swe(Benchmark):
+    grader_marks = (*FLAGS, "verifier-log")
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._options = settings.options_for("swe", SweOptions)
@@ -105,13 +109,16 @@ class Swe(Benchmark):
             name=found.name, kind=found.kind, instances=instances, paths=found.paths, digest=found.digest
         )
 
-    def run(self, trial: Trial) -> Verdict:
+    def run(self, trial: Trial, stored_patch: str = "") -> Verdict:
         problem = _loaded(trial)
         row = problem.row
         timeout_s = self._settings.scaled(self._options.test_timeout or problem.test_timeout_s)
         with trial.agent_sandbox(problem.spec) as sandbox:
             start = _prepare(trial, problem, sandbox)
             grading = Grading(trial, problem, start, timeout_s)
+            if complaint := workspace.apply_patch(sandbox, stored_patch):
+                message = f"the stored patch does not apply to this dataset: {complaint}"
+                raise TrialError(message, status="benchmark_error", kind="bad_patch")
             trial.run_agent(
                 Task(
                     instruction=problem.instruction,
@@ -136,6 +143,16 @@ class Swe(Benchmark):
         except TrialError:
             trial.files.write("artifacts/patch.diff", stored, kind="patch")  # for `kbench regrade`
             raise
+
+    def outdated(self, instance: Instance, source: RunDirectory, before: Result) -> None:
+        """A patch that no longer applies is an error of its trial."""
+
+    def regrade(self, trial: Trial, source: RunDirectory, before: Result) -> Verdict | None:
+        file = next((source.locate(file) for file in before.artifacts or () if file.kind == "patch"), None)
+        was_empty = "emptyPatch" in (before.benchmark_result or {})
+        if before.agent_status not in SCORED or not (file or before.patch or was_empty):
+            return None
+        return self.run(trial, to_text(file.read_bytes()) if file else before.patch or "")
 
     def finish(self, run: RunInfo, results: Iterable[Result], folder: Path) -> Mapping[str, Any]:
         return write_predictions(run, results, folder)

@@ -79,9 +79,9 @@ def generate_adapter(
     generated["report"] = report
     if validate:
         from pytest_kbench.cli.adapter.validation import validate_adapter
-        from pytest_kbench.project.launch import without_variables
+        from pytest_kbench.project.launch import changed_variables
 
-        with without_variables(["KBENCH_CLI_COMMAND"]):  # it may be set for another adapter
+        with changed_variables({"KBENCH_CLI_COMMAND": None}):  # it may be set for another adapter
             generated["validation"] = validate_adapter(folder)
     for key, file in (("report", "adapter.generate.json"), ("validation", "adapter.validate.json")):
         if key in generated:

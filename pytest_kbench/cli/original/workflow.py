@@ -14,7 +14,7 @@ import pytest
 
 from pytest_kbench.cli.original.variables import OFFICIAL, read_variables
 from pytest_kbench.plugin import ENGINE
-from pytest_kbench.project.launch import launch, without_variables
+from pytest_kbench.project.launch import changed_variables, launch
 from pytest_kbench.providers.access import PROVIDERS, direct_access
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
@@ -193,11 +193,13 @@ class Workflow:
             for name, value in self._inputs.items()
             if name.startswith(prefix)
         }
-        os.environ.update({f"KODE_BENCH_RETRY_{name.upper()}": value for name, value in retry.items()})
-        os.environ.update(self._variables.environment)
+        changes: dict[str, str | None] = {
+            f"KODE_BENCH_RETRY_{key.upper()}": one for key, one in retry.items()
+        }
+        changes |= self._variables.environment | dict.fromkeys([*(set(_KEYS) - needed), *_EXAM_SECRETS])
         # The official images outgrow a runner's disk. The default one would only be pulled again and again.
         own_images = self._benchmark in ("swe", "tb2") and options["dataset"] != "sample"
-        with self._exam_credentials() as files, without_variables([*(set(_KEYS) - needed), *_EXAM_SECRETS]):
+        with self._exam_credentials() as files, changed_variables(changes):
             removal = ["container.remove_images=true"] if own_images else []
             options["option"] = [*self._variables.owner_options, *files, *removal]
             launched = launch(options, self._variables.pytest_args)
