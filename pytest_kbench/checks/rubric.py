@@ -1,7 +1,7 @@
 """What a judge grades by, and the files that hold it: judge files, and labelled examples to test them on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ class Rubric:
     fail_definition: str = ""
     examples: tuple[Mapping[str, str], ...] = ()
     """Each with `output`, `label` and perhaps `critique`."""
+    warnings: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
 def yaml_files(folder: Path) -> list[Path]:
@@ -60,7 +61,7 @@ def read_rubric(path: Path) -> Rubric:
             raise document.refusal((), f"give one of `{short}` and `{short}_definition`.")
         definitions.append(given[keys[0]])
     examples = tuple(map(without_nulls, given.get("examples", ())))
-    return Rubric(given["criterion"], definitions[0], definitions[1], examples)
+    return Rubric(given["criterion"], definitions[0], definitions[1], examples, tuple(document.warnings))
 
 
 def read_labels(path: Path) -> list[dict[str, Any]]:

@@ -156,6 +156,66 @@ class Cell(str):
         return self
 
 
+class Unquoted(Cell):
+    """Such as `NO`, `02134` or `12:30`: text, unless it stands where a boolean or a number is wanted."""
+
+    meaning: bool | float
+
+    def as_json(self) -> Any:
+        return self.meaning
+
+
+class _Switch(str):
+    """An unquoted `no` or `off` where nothing says what is wanted: it reads as typed, and tests as false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+_SCHEMA_TEXTS = ("const", "enum", "default", "examples", "title", "description", "pattern", "required")
+
+
+def settle(value: Any, schema: Schema) -> Any:
+    """Makes each `Unquoted` what `schema` wants in its place. Lists and mappings are changed in place."""
+    types = types_of(schema)
+    if isinstance(value, Unquoted) and types:
+        return str(value) if "string" in types else value.meaning
+    if isinstance(value, list):
+        value[:] = [settle(item, schema.get("items", {})) for item in value]
+    elif isinstance(value, dict):
+        known, others = schema.get("properties", {}), schema.get("additionalProperties") or {}
+        value.update({key: settle(item, known.get(key, others)) for key, item in value.items()})
+    return value
+
+
+def settle_json_schema(value: Any, *, is_text: bool = False) -> Any:
+    """As `settle`, for a user's own JSON Schema: most of its keywords take a boolean or a number."""
+    if isinstance(value, Unquoted):
+        return str(value) if is_text else value.meaning
+    if isinstance(value, list):
+        value[:] = [settle_json_schema(item, is_text=is_text) for item in value]
+    elif isinstance(value, dict):
+        has_texts = value.get("type") not in ("boolean", "number", "integer")
+        for key, item in value.items():
+            holds_schemas = key in ("properties", "patternProperties", "definitions") and isinstance(
+                item, dict
+            )
+            if holds_schemas:
+                item.update({name: settle_json_schema(inner) for name, inner in item.items()})
+            else:
+                value[key] = settle_json_schema(item, is_text=is_text or (has_texts and key in _SCHEMA_TEXTS))
+    return value
+
+
+def with_switches(value: Any) -> Any:
+    """The params of a project's own check, which has no schema."""
+    if isinstance(value, dict):
+        return {key: with_switches(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_switches, value))
+    return _Switch(value) if isinstance(value, Unquoted) and value.meaning is False else value
+
+
 def check_workspace_path(path: str, place: Place) -> None:
     parts = PurePosixPath(path).parts
     if not parts or path.startswith("/") or path.endswith("/") or ".." in parts or "\0" in path:

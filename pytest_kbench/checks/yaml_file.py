@@ -1,12 +1,14 @@
 """YAML as plain JSON values, with the line of each, and with limits on what a file may cost."""
 
+import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from pytest_kbench.checks.shape import Misshapen, Place, Schema, check_shape
+from pytest_kbench.checks.shape import Misshapen, Place, Schema, Unquoted, check_shape, settle
 from pytest_kbench.records.errors import UsageError
 
 LARGEST_FILE = 2**20
@@ -20,6 +22,9 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE = "tag:yaml.org,2002:"
 _TYPED = frozenset(_CORE + name for name in ("null", "bool", "int", "float"))
 """All else is text. A date in a tool's arguments has to equal the text that the agent sent."""
+_AS_IN_JSON = re.compile(r"(?i)true|false|0|-?[1-9]\d*|-?(?:0|[1-9]\d*)?\.\d+(?:e[-+]\d+)?")
+_PADDED = re.compile(r"[-+]?0\d+")
+_LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,7 @@ class Document:
     text: str
     value: Any
     lines: dict[Place, int]
+    warnings: list[str]
 
     def where(self, place: Place = ()) -> str:
         """`file:line: checks[0].params`, as near to `place` as the file goes."""
@@ -40,7 +46,7 @@ class Document:
 
     def require(self, schema: Schema) -> None:
         try:
-            check_shape(self.value, schema)
+            check_shape(settle(self.value, schema), schema)
         except Misshapen as error:
             raise self.refusal(error.place, error) from None
 
@@ -62,7 +68,7 @@ def read_yaml(path: Path) -> Document:
     text = read_text(path, LARGEST_FILE)
     try:
         reader = _Reader(path, text)
-        return Document(path, text, reader.document(), reader.lines)
+        return Document(path, text, reader.document(), reader.lines, reader.warnings)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
@@ -79,11 +85,13 @@ class _Reader:
 
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
+        self._text = text
         self._loader: Any = _LOADER(text)
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._values = 0
         self._characters = 0
         self.lines: dict[Place, int] = {(): 1}
+        self.warnings: list[str] = []
 
     def document(self) -> Any:
         found = None
@@ -113,6 +121,8 @@ class _Reader:
         self._count(event, 1, len(getattr(event, "value", "")))
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event)
+            if not event.style and (isinstance(value, str) or not event.value):
+                self._warn_if_cut(event, place)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := self._loader.get_event(), yaml.SequenceEndEvent):
@@ -149,9 +159,29 @@ class _Reader:
         if tag not in _TYPED:
             return event.value
         try:
-            return self._loader.yaml_constructors[tag](self._loader, yaml.ScalarNode(tag, event.value))
+            meaning = self._loader.yaml_constructors[tag](self._loader, yaml.ScalarNode(tag, event.value))
         except (ValueError, LookupError) as error:
             raise self._refusal(event, f"cannot read {event.value[:40]!r}. Put it in quotes.") from error
+        if event.tag or meaning is None or _AS_IN_JSON.fullmatch(event.value):
+            return meaning
+        text = Unquoted(event.value)
+        text.meaning = int(text) if _PADDED.fullmatch(text) and len(text) < 100 else meaning  # not octal
+        return text
+
+    @functools.cached_property
+    def _text_lines(self) -> list[str]:
+        return _LINE_BREAK.split(self._text)
+
+    def _warn_if_cut(self, event: Any, place: Place) -> None:
+        """`order #12` and `press # twice` look like text. A remark after a setting or two spaces does not."""
+        line, column = event.end_mark.line, event.end_mark.column
+        is_prose = " " in event.value or not {"input", "value", "pattern", "criteria"}.isdisjoint(place)
+        cut = re.compile(r"[ \t]+#[^\s#]" + "| #" * is_prose)
+        if line < len(self._text_lines) and cut.match(self._text_lines[line], column):
+            self.warnings.append(
+                f"{self._path}:{line + 1}: ` #` starts a comment, so the value ends at {event.value[-30:]!r}. "
+                "Put the text in quotes, or write a comment as `  # comment`."
+            )
 
     def _mapping(self, place: Place) -> dict[str, Any]:
         own: dict[str, Any] = {}

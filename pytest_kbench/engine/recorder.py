@@ -93,6 +93,7 @@ class Recorder:
         self.has_plan = True
         with usage_errors():
             refuse_bad_plan(engine)
+            self._terminal.warn(each for dataset in engine.datasets.values() for each in dataset.warnings)
             option = engine.config.option
             if option.collectonly or option.setuponly or option.setupplan or option.showfixtures:
                 return

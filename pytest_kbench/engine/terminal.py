@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
 import pytest
@@ -54,6 +54,11 @@ class Terminal:
         ]
         for line in lines:
             reporter.write_line(printable(line), bold=line is lines[0])
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        if reporter := self._reporter:
+            for warning in warnings:
+                reporter.write_line(printable(f"kbench warning: {warning}"), yellow=True)
 
     def expect(self, trial_ids: frozenset[str], *, alone: bool) -> None:
         self._trial_ids = trial_ids

@@ -56,6 +56,8 @@ class Dataset:
     """Added to `harnessConfig`."""
     helper_models: tuple[str, ...] = ()
     """The models of its judge or simulator, whose keys are checked before anything runs."""
+    warnings: tuple[str, ...] = ()
+    """What in its files is probably a mistake. Shown before the first trial."""
 
 
 class Trial(Context, Protocol):

@@ -14,7 +14,7 @@ from pytest_kbench.benchmarks.scenarios.rows import Row, as_text, filled, lacks,
 from pytest_kbench.benchmarks.scenarios.scenario import Check, Scenario, is_kensas, read_scenario
 from pytest_kbench.checks.registry import CHECK_REGISTRY, BuiltIn, CheckFunction
 from pytest_kbench.checks.rubric import Rubric, named_file, read_rubric, yaml_files
-from pytest_kbench.checks.shape import Misshapen, Schema
+from pytest_kbench.checks.shape import Misshapen, Schema, settle, settle_json_schema, with_switches
 from pytest_kbench.records.errors import UsageError, choices
 
 SCENARIO_FOLDERS = ("evals/scenarios", ".kensa/scenarios")
@@ -51,7 +51,7 @@ class Case:
     def params(self, check: Check, function: CheckFunction) -> Mapping[str, Any]:
         schema: Schema = function.schema if isinstance(function, BuiltIn) else {}
         params: Mapping[str, Any] = filled(check.params, self.row, schema) if self.row else check.params
-        return params
+        return params if isinstance(function, BuiltIn) else with_switches(params)
 
 
 @dataclass
@@ -61,6 +61,7 @@ class Suite:
     cases: dict[str, Case] = field(default_factory=dict)
     paths: dict[Path, None] = field(default_factory=dict)
     """The datasets and judge files that the scenarios use."""
+    warnings: dict[str, None] = field(default_factory=dict)
 
     def digest(self) -> str:
         """A hash of what the files mean, whatever their comments, line ends and names."""
@@ -112,8 +113,14 @@ def _add(suite: Suite, scenario: Scenario) -> None:
         if check.type not in suite.check_types:
             hint = choices(check.type, suite.check_types, most=40)
             raise document.refusal(("checks", index, "type"), f"{check.type!r} is unknown. {hint}")
+        if isinstance(function := suite.check_types[check.type], BuiltIn):
+            settle(check.params, function.schema)
+        if check.type == "json_schema":
+            settle_json_schema(check.params)
+    rubric = _rubric(suite, scenario)
+    suite.warnings |= dict.fromkeys([*document.warnings, *(rubric.warnings if rubric else ())])
     twin = suite.scenarios.setdefault(scenario.id, scenario)
-    for case in _cases(suite, scenario, _rubric(suite, scenario)):
+    for case in _cases(suite, scenario, rubric):
         if twin is scenario:
             twin = suite.cases.setdefault(case.id, case).scenario
         if twin is not scenario:

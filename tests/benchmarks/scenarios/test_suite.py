@@ -207,3 +207,60 @@ def test_the_published_schema_takes_the_sample_and_refuses_typos():
     ):
         with pytest.raises(fastjsonschema.JsonSchemaValueException):
             validate(yaml.safe_load(typo))
+
+
+def only_case(folder, text, checks=None):
+    (folder / "a.yaml").write_text(text)
+    suite = load_suite(folder / "a.yaml", checks or {})
+    (case,) = suite.cases.values()
+    return case, [case.params(check, suite.check_types[check.type]) for check in case.scenario.checks], suite
+
+
+@pytest.mark.parametrize("word", ["02134", "12:30", "NO", "on", "0x1F", "1_000", "+4930123", "1.", ".inf"])
+def test_an_unquoted_value_stays_as_typed(tmp_path, word):
+    text = with_check("output_equals", f"{{value: {word}}}") + f"input: {{a: [{word}], b: [7, .5, true, ~]}}"
+    case, (params,), _ = only_case(tmp_path, text)
+    assert json.loads(case.input_text) == {"a": [word], "b": [7, 0.5, True, None]}
+    assert params == {"value": word}
+
+
+def test_yes_and_no_work_where_a_boolean_is_meant(tmp_path):
+    text = """
+        id: 007
+        stdin: yes
+        timeout: 030
+        checks:
+          - {type: output_contains, params: {value: no, case_sensitive: no}}
+          - type: json_schema
+            params: {schema: {additionalProperties: no, properties: {title: {enum: [yes, NO], uniqueItems: on}}}}
+          - {type: own, params: {strict: off, country: NO, loud: yes}}
+    """
+    case, (contains, shaped, own), _ = only_case(tmp_path, text, {"own": lambda work, params: True})
+    assert (case.id, case.scenario.stdin, case.scenario.timeout) == ("007", True, 30)
+    assert contains == {"value": "no", "case_sensitive": False}
+    title = {"enum": ["yes", "NO"], "uniqueItems": True}
+    assert shaped["schema"] == {"additionalProperties": False, "properties": {"title": title}}
+    assert (bool(own["strict"]), own["country"], bool(own["loud"])) == (False, "NO", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("input: Rückgabe für order #12 please", True),
+        ("input: Press # twice", True),
+        ("input: #general", True),
+        ("input: 'Refund order #12'", False),
+        ("input: Refund an order  # the usual request", False),
+        ("output: reply # not stdout", False),
+        ("input: issue#12", False),
+    ],
+)
+def test_a_comment_that_cuts_text_short_is_pointed_out(tmp_path, line, warns):
+    *_, suite = only_case(tmp_path, f"{GOOD}{line}\r\n")
+    assert ["a.yaml:6: ` #` starts a comment" in warning for warning in suite.warnings] == [True] * warns
+
+
+def test_the_warning_is_shown_before_the_run(project):
+    project.write("evals/scenarios/a.yaml", GOOD + "input: x #12")
+    done = project.pytest("--kbench-benchmark=scenarios", "-q", "-Werror")
+    assert done.code == 0 and "the value ends at 'x'" in done.out, done
