@@ -3,6 +3,10 @@
 import atexit
 import contextlib
 import contextvars
+import dataclasses
+import datetime
+import decimal
+import enum
 import functools
 import inspect
 import json
@@ -10,9 +14,12 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from pathlib import Path
+import uuid
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from pytest_kbench.records.errors import KbenchError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
@@ -57,8 +64,10 @@ class FunctionHarness(Harness):
             try:
                 with _alarm(deadline):
                     answer = self._function(first, **wanted)
-                if inspect.isawaitable(answer):
-                    answer = _awaited(answer, deadline)
+                    if not isinstance(answer, Awaitable | AsyncIterable):
+                        answer = _drained(answer)
+                if inspect.isawaitable(answer) or isinstance(answer, AsyncIterable):
+                    answer = _awaited(_finished(answer), deadline)
             except _Deadline:
                 return Outcome(status="timeout", failure_kind="timeout")
             except KbenchError:
@@ -76,14 +85,76 @@ class FunctionHarness(Harness):
         return _as_outcome(answer)
 
 
+class _Streamed(list[object]):
+    """All that a stream gave."""
+
+
+def _drained(answer: object) -> object:
+    return _Streamed(answer) if isinstance(answer, Iterator) else answer
+
+
+async def _finished(answer: object) -> object:
+    if inspect.isawaitable(answer):
+        answer = await answer
+    return (
+        _Streamed([piece async for piece in answer])
+        if isinstance(answer, AsyncIterable)
+        else _drained(answer)
+    )
+
+
 def _as_outcome(answer: object) -> Outcome:
     if isinstance(answer, Outcome):
         return answer
     if isinstance(answer, ToolCall):
         return Outcome(action=answer)
-    if isinstance(answer, dict | list):
-        return Outcome(final_text=json.dumps(answer, ensure_ascii=False, default=str))
-    return Outcome(final_text="" if answer is None else str(answer))
+    try:
+        return Outcome(final_text=_as_text(answer))
+    except Exception as error:  # a model's own serializer may raise anything
+        message = (
+            f"the function's answer is not text: {error}. Return text, a stream of text, JSON values, a "
+            "pydantic model, a dataclass or an Outcome."
+        )
+        return Outcome(
+            status="invalid_adapter", failure_kind="bad_return_value", error=ErrorInfo(message=message)
+        )
+
+
+def _as_text(answer: object) -> str:
+    if isinstance(answer, _Streamed):
+        whole = b"".join(_encoded(piece) for piece in answer if piece is not None)
+        return whole.decode(errors="replace")
+    if not isinstance(answer, enum.Enum) and isinstance(answer, str | int | float | None):
+        return "" if answer is None else str(answer)
+    if not isinstance(answer, dict | list | tuple) and isinstance(answer := _as_json(answer), str):
+        return answer
+    return json.dumps(answer, ensure_ascii=False, default=_as_json)
+
+
+def _encoded(piece: object) -> bytes:
+    if isinstance(piece, str):
+        return piece.encode(errors="replace")
+    if isinstance(piece, bytes):  # a character may be split between two
+        return piece
+    raise TypeError(f"its stream holds a {type(piece).__name__}")
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | PurePath):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
 def _awaited(answer: Awaitable[object], deadline: float) -> object:

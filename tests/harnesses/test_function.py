@@ -1,5 +1,18 @@
-"""A Python function that keeps its SDK's client."""
+"""A Python function as the harness."""
 
+import dataclasses
+import datetime
+import enum
+import time
+from types import SimpleNamespace
+
+import pydantic
+import pytest
+
+from pytest_kbench.harnesses.function import FunctionHarness
+from pytest_kbench.records.harness import Task
+from pytest_kbench.runs.trial_files import TrialFolder
+from pytest_kbench.system.secrets import Redactor
 from tests.support.gateway import endings
 
 AGENTS = """
@@ -55,3 +68,71 @@ def test_a_module_that_fails_to_import_is_a_usage_error(project):
     done = project.pytest("--kbench-harness=bot:agent")
 
     assert done.code == 4 and "KeyError('OPENAI_API_KEY')" in done.text and "Traceback" not in done.text, done
+
+
+@dataclasses.dataclass
+class Refund:
+    usd: float
+    day: datetime.date
+
+
+class Reply(pydantic.BaseModel):
+    text: str
+
+
+async def spoken(_):
+    yield "I will "
+    yield None
+    yield "pay."
+
+
+async def opens_a_stream(text):
+    return spoken(text)
+
+
+def endless(_):
+    while True:
+        yield time.sleep(0.01)
+
+
+def breaks_off(_):
+    yield "I will"
+    raise OSError("gone")
+
+
+def outcome_of(function, tmp_path, timeout_s=5):
+    files = TrialFolder(tmp_path, tmp_path / "trial", Redactor())
+    sandbox = SimpleNamespace(workdir=tmp_path)
+    context = SimpleNamespace(sandbox=sandbox, model=None, agent_env=dict, files=files)
+    return FunctionHarness(function).run(Task(instruction="Hi", timeout_s=timeout_s), context)
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (spoken, "I will pay."),
+        (opens_a_stream, "I will pay."),
+        (lambda text: (letter for letter in text), "Hi"),
+        (lambda _: iter([b"\xc3", b"\xa9"]), "é"),
+        (lambda _: b"Hi", "Hi"),
+        (lambda _: 42, "42"),
+        (lambda _: Reply(text="é"), '{"text": "é"}'),
+        (lambda _: Refund(2.5, datetime.date(2026, 1, 2)), '{"usd": 2.5, "day": "2026-01-02"}'),
+        (lambda _: {"all": (Reply(text="a"), {2, 1})}, '{"all": [{"text": "a"}, [1, 2]]}'),
+        (lambda _: enum.Enum("Label", {"SPAM": "spam"}).SPAM, "spam"),
+    ],
+)
+def test_a_return_value_becomes_text(tmp_path, function, text):
+    assert outcome_of(function, tmp_path).final_text == text
+
+
+@pytest.mark.parametrize("value", [object(), [{"a": object()}], iter([Reply(text="a")]), Reply])
+def test_a_value_with_no_text_is_refused(tmp_path, value):
+    outcome = outcome_of(lambda _: value, tmp_path)
+    assert (outcome.status, outcome.final_text) == ("invalid_adapter", None)
+    assert "Return text" in outcome.error.message
+
+
+def test_a_stream_is_read_in_the_agents_time(tmp_path):
+    assert outcome_of(endless, tmp_path, timeout_s=0.05).status == "timeout"
+    assert outcome_of(breaks_off, tmp_path).status == "agent_error"
