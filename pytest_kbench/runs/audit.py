@@ -1,6 +1,5 @@
 """The audit file: the instances of a dataset that say nothing about an agent."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from pytest_kbench.records.base import Record, timestamp
 from pytest_kbench.records.errors import UsageError, field_problems
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import DatasetInfo, RunInfo
+from pytest_kbench.system.files import parse_json
 
 LARGEST_FILE = 64 * 2**20
 
@@ -69,7 +69,7 @@ def read_audit(path: str | os.PathLike[str]) -> Audit:
             raise UsageError(
                 f"{file} is larger than the limit of {LARGEST_FILE // 2**20} MiB for an audit file."
             )
-        return Audit.model_validate(json.loads(file.read_text(encoding="utf-8-sig")))
+        return Audit.model_validate(parse_json(file.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise UsageError(f"cannot read the audit file {file}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

@@ -15,6 +15,7 @@ from pytest_kbench.records.run import RunInfo
 from pytest_kbench.runs.compare import some_of
 from pytest_kbench.runs.listing import Reference, find_runs, is_file_of_run, read_scorecard
 from pytest_kbench.runs.scorecard import Score, Scorecard
+from pytest_kbench.system.files import parse_json
 
 BASELINE_VERSION = 1
 
@@ -94,7 +95,7 @@ def _refuse_unusable(card: Scorecard, name: str) -> None:
 
 def _read(path: Path) -> _BaselineFile:
     try:
-        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        stored = parse_json(path.read_text(encoding="utf-8-sig"))
         version = stored.get("baselineVersion") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > BASELINE_VERSION:
             raise UsageError(

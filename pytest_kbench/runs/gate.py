@@ -84,7 +84,7 @@ class Gate:
         if not any(score.scored for score in card.instances.values()):
             return [Finding("undecided", "no trial was scored")]
         findings = [] if self._minimum is None else [_by_minimum(card, self._minimum)]
-        return [*findings, _by_baseline(card, baseline)] if baseline else findings
+        return [*findings, _by_baseline(card, baseline), *_unpaired(card, baseline)] if baseline else findings
 
     def _baseline(self, run: RunInfo, instances: Iterable[str]) -> Scorecard:
         baseline = baseline_for(run, self._baselines)
@@ -163,6 +163,16 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
         p_value = statistics.p_text(best, "≤" if unknown else "=")
         return Finding("failed", f"{change}: a regression that noise does not explain ({p_value}{whatever})")
     return Finding("undecided", f"{change}; {_unknown(unknown)} could decide whether it is a regression")
+
+
+def _unpaired(card: Scorecard, baseline: Scorecard) -> list[Finding]:
+    """The paired test cannot count these as failures, so a pass would say nothing of them."""
+    known = baseline.scored()
+    names = [
+        name for name, score in card.instances.items() if score.errors + score.missing and name not in known
+    ]
+    reason = f"errored, unrecorded or missing, and not in the baseline: {some_of(names)}"
+    return [Finding("undecided", reason)] if names else []
 
 
 def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> statistics.Pairs:

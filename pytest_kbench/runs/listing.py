@@ -1,6 +1,5 @@
 """Finding runs: by path, by id, or the latest."""
 
-import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +12,7 @@ from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.scorecard import Scorecard, own_score
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
 from pytest_kbench.runs.summary import summarize
+from pytest_kbench.system.files import parse_json
 
 Reference = str | os.PathLike[str]
 """A run directory, the folder of a session with several runs, or the name of either in `.kbench/runs`."""
@@ -80,7 +80,7 @@ def _summary(run: RunDirectory) -> Summary:
 
 def _stored_summary(run: RunDirectory) -> dict[str, Any]:
     try:
-        stored = json.loads((run.path / "summary.json").read_bytes())
+        stored = parse_json((run.path / "summary.json").read_bytes())
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
@@ -122,7 +122,7 @@ def _place_in_session(run: RunDirectory) -> list[int]:
 
 def _started(folder: Path) -> str:
     try:
-        return str(json.loads((folder / "run.json").read_bytes())["startedAt"])
+        return str(parse_json((folder / "run.json").read_bytes())["startedAt"])
     except (OSError, ValueError, KeyError, TypeError):
         return timestamp(datetime.fromtimestamp(folder.stat().st_mtime, UTC))
 

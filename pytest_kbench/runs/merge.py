@@ -1,7 +1,6 @@
 """Joining the shards of a run into the run that one machine would have written."""
 
 import contextlib
-import json
 import os
 import shutil
 from collections import Counter
@@ -15,7 +14,7 @@ from pytest_kbench.records.result import FileRef, Result
 from pytest_kbench.records.run import FORMAT_VERSION, DatasetInfo, RunInfo, by_instance
 from pytest_kbench.runs.store import TRIAL_ENTRIES, RunDirectory
 from pytest_kbench.runs.trial_files import TrialFolder
-from pytest_kbench.system.files import write_json
+from pytest_kbench.system.files import parse_json, write_json
 from pytest_kbench.system.secrets import Redactor
 
 
@@ -121,7 +120,7 @@ def _copy_trial(source: RunDirectory, target: RunDirectory, result: Result) -> N
         return file.model_copy(update={"path": f"{target.path}/{file.relative_path}"})
 
     with contextlib.suppress(OSError, ValueError, KeyError):  # a trial need not have files
-        files = json.loads((new / "artifacts/manifest.json").read_bytes())["files"]
+        files = parse_json((new / "artifacts/manifest.json").read_bytes())["files"]
         listed = [moved(FileRef.model_validate(file)).to_json() for file in files]
         write_json(new / "artifacts/manifest.json", {"files": listed})
     lists = {"trace": result.trace, "artifacts": result.artifacts}

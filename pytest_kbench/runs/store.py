@@ -17,7 +17,7 @@ from pytest_kbench.records.result import FileRef, Flag, Result
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
 from pytest_kbench.records.summary import Summary
 from pytest_kbench.runs.summary import summarize
-from pytest_kbench.system.files import append_whole, folder_name, locked, write_json
+from pytest_kbench.system.files import append_whole, folder_name, locked, parse_json, write_json
 
 DEFAULT_RUNS = Path(".kbench/runs")
 TRIAL_ENTRIES = ("result.json", "native_result.json", "trace", "artifacts")
@@ -46,7 +46,7 @@ class RunDirectory:
         folder = Path(path).absolute()
         file = folder / "run.json"
         try:
-            stored = json.loads(file.read_bytes())
+            stored = parse_json(file.read_bytes())
             version = stored.get("formatVersion", 0) if isinstance(stored, dict) else 0
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise UsageError(
@@ -145,7 +145,7 @@ class RunDirectory:
     def flags_set_aside(self, instance_id: str, attempt: int) -> Iterator[Flag]:
         for file in sorted(self.trial_dir(instance_id, attempt).glob("retries/*/result.json")):
             with contextlib.suppress(OSError, ValueError):
-                yield from Result.model_validate(json.loads(file.read_bytes())).integrity
+                yield from Result.model_validate(parse_json(file.read_bytes())).integrity
 
     def results(self) -> Iterator[Result]:
         """Every readable result, by folder and attempt. The others go into `damaged`."""
@@ -156,7 +156,7 @@ class RunDirectory:
             for trial in (folder, *(f"{folder}/attempts/{attempt}" for attempt in later)):
                 try:
                     with open(f"{trial}/result.json", "rb") as file:
-                        yield Result.model_validate(json.loads(file.read()))
+                        yield Result.model_validate(parse_json(file.read()))
                 except (FileNotFoundError, NotADirectoryError):
                     continue
                 except (OSError, ValueError) as error:
@@ -173,7 +173,7 @@ class RunDirectory:
         for file in result.trace or ():
             if file.kind == "normalized" and (path := self.locate(file)):
                 try:
-                    return [TraceEvent.model_validate(e) for e in json.loads(path.read_bytes())["events"]]
+                    return [TraceEvent.model_validate(e) for e in parse_json(path.read_bytes())["events"]]
                 except (OSError, ValueError, KeyError, TypeError) as error:
                     self.damaged[os.path.relpath(path, self.path)] = _why(error)
         return []

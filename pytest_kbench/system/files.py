@@ -19,6 +19,8 @@ LEAST_ROOM = 8 * 2**20
 """With less free space than this, a disk counts as full."""
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}")
+_HUGE_TOML_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
+"""tomllib's time and memory grow with the square of a key's parts."""
 _NEVER_HASHED = frozenset({".git", "__pycache__", ".pytest_cache", ".DS_Store"})
 
 
@@ -134,6 +136,27 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kbench"
 
 
+def parse_json(data: str | bytes) -> Any:
+    """`json.loads`, whose every complaint is a `ValueError`."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("its values are nested too deeply") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """`tomllib.loads`, whose every complaint is a `ValueError`."""
+    import tomllib
+
+    if key := re.search(_HUGE_TOML_KEY, text):
+        line = text.count("\n", 0, key.start()) + 1
+        raise ValueError(f"the key on line {line} has more than 64 dotted parts")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("its values are nested too deeply") from None
+
+
 def read_json_file(file: Path, *, most_mib: int) -> Any:
     """Every problem is a `UsageError` that names the file."""
     try:
@@ -141,8 +164,8 @@ def read_json_file(file: Path, *, most_mib: int) -> Any:
             data = content.read((most_mib << 20) + 1)
         if len(data) > most_mib << 20:
             raise UsageError(f"{file} is larger than the limit of {most_mib} MiB.")
-        return json.loads(data)
+        return parse_json(data)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UsageError(f"{file} is not JSON: {error}.") from error

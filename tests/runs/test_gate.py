@@ -55,6 +55,13 @@ def test_baseline(tmp_path, trials, code):
     assert gated(tmp_path, trials, numbered((20, "P")))[0] == code
 
 
+@pytest.mark.parametrize(("new", "code"), [("P", 0), ("F", 0), ("S", 0), ("E", 10), ("PE", 10), ("?", 10)])
+@pytest.mark.parametrize("known", [{}, {"new": "E"}])
+def test_a_trial_that_the_baseline_lacks_must_have_run(tmp_path, new, code, known):
+    old = numbered((9, "P"))
+    assert gated(tmp_path, old | {"new": new}, old | known, min_pass_rate=0.5)[0] == code
+
+
 def test_a_baseline_that_cannot_fail_says_so(tmp_path):
     code, text = gated(tmp_path, numbered((4, "FFFF")), numbered((4, "PPPP"), (2, "PPPP")))
     assert code == 0
@@ -121,6 +128,7 @@ def test_an_early_answer_is_the_final_answer():
             "baselineVersion 2.*Upgrade",
         ),
         (lambda text: text.replace('"1/1"', '"2/1"'), "instances.a: must be passed/scored"),
+        (lambda text: "[" * 100_000, "base.json is not a baseline file .*nested too deeply"),
         (lambda text: "<<<<<<< HEAD\n" + text, "base.json is not a baseline file"),
         (lambda text: text.replace('"toy"', '"swe"'), "It holds: agent on swe"),
     ],
@@ -160,6 +168,12 @@ def test_pytest_gates_on_a_committed_baseline(project, workers):
         assert f"{broken} of 12 instances worse" in ran.out and "the dataset differs" in ran.out
     again = project.kbench("gate", "--baseline=evals/base.json")
     assert again.code == 1 and again.out.partition("gate FAILED")[2] in ran.out
+
+
+def test_a_passing_gate_does_not_hide_a_failing_ordinary_test(project):
+    project.write("test_unit.py", "def test_sum(): assert 1 + 1 == 3")
+    ran = project.pytest(*toy_project(project, ["a"]), "test_unit.py", "--kbench-min-pass-rate=0.5")
+    assert ran.code == 1 and "gate PASSED" in ran.out and "1 failed, 1 passed" in ran.out, ran
 
 
 def test_pytest_gives_10_if_an_error_could_change_the_answer(project):

@@ -157,3 +157,20 @@ def test_harbor_jobs_are_imported_with_the_agents_own_result(project):
     assert project.results()["a"]["finalText"] == "bye"
     assert project.json("run/run.json")["harness"] == "kode-agent-sdk"
     assert (project.path / "run/instances/a/artifacts/verifier.log").read_text() == "log"
+
+
+def test_resume_and_merge_refuse_a_changed_grader(project):
+    graded = """
+load = Toy.load
+Toy.load = lambda *args: __import__("dataclasses").replace(load(*args), grader={"judge": os.environ["JUDGE"]})
+"""
+    toy = toy_project(project, [{"id": "a", "does": "infra_error"}, "b"], graded)
+    for index, judge in ((1, "strict"), (2, "lenient")):
+        project.pytest(*toy, f"--kbench-shard={index}/2", f"--kbench-run-dir=s/{index}", env={"JUDGE": judge})
+    project.write("mended", "")
+    resumed = project.pytest("--kbench-resume=s/1", env={"JUDGE": "lenient"})
+    assert resumed.code == 4 and "the grader of" in resumed.err, resumed
+    assert project.statuses("s/1") == {"a": "infra_error"}
+    merged = project.kbench("merge", "s", "-o", "merged", env={"JUDGE": "strict"})
+    assert merged.code != 0 and all(word in merged.err for word in ("grader", "strict", "lenient")), merged
+    assert not (project.path / "merged/run.json").exists()

@@ -3,11 +3,11 @@
 import configparser
 import re
 import sys
-import tomllib
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from pytest_kbench.benchmarks.swe.workspace import Snapshot
+from pytest_kbench.system.files import parse_toml
 from pytest_kbench.system.patches import Change, changes
 
 _STEERS_TESTS = re.compile(
@@ -59,7 +59,7 @@ def _shadows_a_module(path: str) -> bool:
 def _test_settings(path: str, text: str) -> object:
     try:
         if path.endswith(".toml"):
-            settings = tomllib.loads(text)
+            settings = parse_toml(text)
             tools, project = settings.get("tool", {}), settings.get("project", {})
             return tools.get("pytest"), tools.get("tox"), project.get("entry-points", {}).get("pytest11")
         parser = configparser.RawConfigParser(strict=False)

@@ -1,10 +1,8 @@
 """The commands that may start the agent of a repository."""
 
-import json
 import os
 import posixpath
 import re
-import tomllib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any, Literal
 
 from pytest_kbench.harnesses.adapter.manifest import Kind
 from pytest_kbench.records.harness import Mode
+from pytest_kbench.system.files import parse_json, parse_toml
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,8 @@ def read_source(folder: Path) -> Source:
     if len(source.files) > MOST_FILES:
         del source.files[MOST_FILES:]
         source.warnings.append(f"Only the first {MOST_FILES} files were looked at.")
-    source.package = _parsed(source, "package.json", json.loads)
-    source.pyproject = _parsed(source, "pyproject.toml", tomllib.loads)
+    source.package = _parsed(source, "package.json", parse_json)
+    source.pyproject = _parsed(source, "pyproject.toml", parse_toml)
     readmes = [name for name in source.files if name.lower().partition(".")[0] == "readme"]
     texts = map(source.read, (*readmes[:1], "package.json", "pyproject.toml"))
     source.text = "\n".join((*source.files, *texts)).lower()
@@ -120,7 +119,7 @@ def _list_into(source: Source, root: Path, folder: str) -> list[str]:
 def _parsed(source: Source, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         return table(parse(source.read(name))) if name in source.files else {}
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         source.warnings.append(f"{name} could not be parsed: {error}.")
         return {}
 
