@@ -41,7 +41,10 @@ class Workspace(Mapping[str, str]):
             self._sandbox.get(f"{self._sandbox.workdir}/{name}", copy)
             if not copy.is_file():
                 raise KeyError(f"the workspace has no file {name!r}")
-            return self._trial.files.redactor.data(copy.read_bytes())
+            content = copy.read_bytes()
+        if (masked := self._trial.files.redactor.for_work().data(content)) != content:
+            self._trial.flag("secret_masked", f"{name} holds a secret, so the test read it masked")
+        return masked
 
     def __getitem__(self, name: str) -> str:
         __tracebackhide__ = True
@@ -66,7 +69,7 @@ class AgentOutcome:
     def __init__(self, instruction: str, outcome: Outcome, trial: RunningTrial, seconds: float) -> None:
         self.instruction = instruction
         self.status: Status = outcome.status
-        self.text: str = trial.files.redactor.text(outcome.final_text or "")
+        self.text: str = trial.files.redact(outcome.final_text or "")
         self.trace: tuple[TraceEvent, ...] = outcome.trace
         self.usage: Usage = outcome.usage or Usage()
         self.duration_s = seconds

@@ -13,7 +13,7 @@ import pytest
 from pytest_kbench.plugin import OPTIONS
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.system.secrets import is_secret_name, without_password
+from pytest_kbench.system.secrets import is_secret_name, secrets_in, without_password
 
 _PATHS = ("run_dir", "resume", "record", "replay", "baseline", "exclude", "mount")
 _NAMES_OR_PATHS = ("dataset", "harness")
@@ -51,10 +51,14 @@ def repeatable_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if "env" in kept:
         kept["env"] = [entry.partition("=")[0] for entry in kept["env"]]
     if "option" in kept:
-        kept["option"] = [o for o in kept["option"] if not is_secret_name(o.partition("=")[0])]
+        kept["option"] = [entry for entry in kept["option"] if not _holds_secret(*_option(entry))]
     if "base_url" in kept and without_password(kept["base_url"]) != kept["base_url"]:
         del kept["base_url"]
     return kept
+
+
+def _holds_secret(key: str, value: str) -> bool:
+    return is_secret_name(key) or any(secrets_in({key: value}, guess=False))
 
 
 def refuse_rootdir_trap(config: pytest.Config) -> None:

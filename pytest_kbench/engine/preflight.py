@@ -71,7 +71,10 @@ class Preflight:
             options=self._options(run),
         )
         info = harness.described(info) if isinstance(harness, Stored) else info
-        secret = {name: engine.redactor.value(getattr(info, name)) for name in ("harness_config", "options")}
+        secret = {
+            name: engine.redactor.for_work().value(getattr(info, name))
+            for name in ("harness_config", "options")
+        }
         return info.model_copy(update=secret)
 
     def _repeatable(self, run: PlannedRun) -> bool:

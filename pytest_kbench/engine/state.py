@@ -16,6 +16,7 @@ from pytest_kbench.engine.placement import Placement
 from pytest_kbench.engine.plan import Plan, PlannedRun, RunKey
 from pytest_kbench.gateway.models import Models
 from pytest_kbench.plugin import STARTED
+from pytest_kbench.providers.access import dotenv_variables
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.benchmark import Dataset, Instance
 from pytest_kbench.records.errors import KbenchError, TrialError, UsageError
@@ -23,7 +24,7 @@ from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.selection import select
 from pytest_kbench.runs.store import DEFAULT_RUNS, trial_path
 from pytest_kbench.system.files import cache_dir, samples_dir
-from pytest_kbench.system.secrets import Redactor
+from pytest_kbench.system.secrets import Redactor, secrets_in
 
 if TYPE_CHECKING:
     from pytest_kbench.engine.python_tests import PythonTrial
@@ -85,9 +86,14 @@ class Engine:
         self.recorder: Recorder | None = None
         self.python_trial: PythonTrial | None = None
         self.redactor = Redactor()
-        for variables in (os.environ, settings.env, {"URL": settings.base_url or ""}):
+        sources = [os.environ, settings.env, {"URL": settings.base_url or ""}]
+        with contextlib.suppress(UsageError):  # whatever needs the file refuses it
+            sources.append(dotenv_variables(settings))
+        for variables in sources:
             self.redactor.add_environment(variables)
-        self.redactor.add(os.environ.get(settings.api_key_env or "", ""))
+            self.redactor.add(variables.get(settings.api_key_env or "", ""))
+        for secret in secrets_in(settings.options, guess=False):
+            self.redactor.add(secret)
 
     @functools.cached_property
     def datasets(self) -> dict[str, Dataset]:

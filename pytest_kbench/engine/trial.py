@@ -207,6 +207,8 @@ class RunningTrial:
             error = ErrorInfo(type="timeout", message=f"the agent phase passed its limit of {timeout_s:g} s")
             outcome = dataclasses.replace(outcome, error=error)
         self.outcomes.append(outcome)
+        if self.files.redact(answer := _answer(outcome)) != answer:
+            self.flag("secret_masked", "the agent's answer holds a secret, which is masked in it")
         # A session's tool result is added by the benchmark, and seen again in the agent's next request.
         answered = {event.call_id for event in self.events[-1:] if event.type == "tool_result"}
         for event in outcome.trace:
@@ -228,6 +230,13 @@ class RunningTrial:
             except Misfit as error:
                 raise _unsupported(str(error)) from error
         return self.provider
+
+
+def _answer(outcome: Outcome) -> str:
+    """All of an outcome that a check or a judge may read, now or when it is graded again."""
+    replies = [event.message for event in outcome.trace if event.type == "model_call"]
+    calls = [event.extra for event in outcome.trace if event.type == "tool_call"]
+    return (outcome.final_text or "") + json.dumps([replies, calls, outcome.action], default=str)
 
 
 def _unsupported(message: str) -> TrialError:
@@ -305,13 +314,15 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
         patch = None
     if patch:
         trial.files.write("artifacts/patch.diff", patch, kind="patch")
+    if trial.files.patch_masked:
+        trial.flag(
+            "secret_masked", "the patch holds a secret: it was graded as written, and is stored masked"
+        )
     if trial.files.left_out:
         trial.flag("artifacts_left_out", f"{trial.files.left_out} files were past the limit for one trial")
     traces, artifacts = trial.files.finish(trial.events, last.native)
     calls = Counter(event.tool_name or "" for event in trial.events if event.type == "tool_call")
-    text = last.final_text and trial.files.redactor.text(
-        last.final_text[-LONGEST_FINAL_TEXT - _LONGEST_SECRET :]
-    )
+    text = last.final_text and trial.files.redact(last.final_text[-LONGEST_FINAL_TEXT - _LONGEST_SECRET :])
     return {
         "final_text": text and text[-LONGEST_FINAL_TEXT:],
         "action": _action(last) if not graded else None,
@@ -329,9 +340,10 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
 
 def _redacted(trial: RunningTrial, result: Result) -> Result:
     stored = result.to_json()
-    # The keys and paths must stay true, even if a careless secret such as "postgres" is part of one.
+    # The keys and paths must stay true, even if a careless secret is part of one.
     ours = {key: stored.pop(key) for key in _NEVER_REDACTED if key in stored}
-    redacted = trial.files.redactor.value(stored)
+    redacted = trial.files.redactor.for_work().value(stored)
+    redacted |= {key: trial.files.redactor.value(stored[key]) for key in ("error", "reason") if key in stored}
     return result if redacted == stored else Result.model_validate({**redacted, **ours})
 
 

@@ -16,7 +16,7 @@ from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.sandbox import Command, Completed, Isolation
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.clock import CLOCK
-from pytest_kbench.system.secrets import is_secret_name
+from pytest_kbench.system.secrets import secrets_in
 from pytest_kbench.system.text import tail
 
 STDOUT_IN_RESULT = 2**16
@@ -50,8 +50,8 @@ class RunCommand(Harness):
             )
         notes: list[str] = []
         env = self._project_env(project) | _agent_env(context, given["env"])
-        for name in filter(is_secret_name, self._project_env(project)):
-            context.files.add_secret(self._project_env(project)[name])
+        for secret in secrets_in(self._project_env(project)):
+            context.files.add_secret(secret)
         if sandbox.workdir != str(project):
             argv = _with_script_from(project, argv, sandbox.workdir)
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (_value("PYTHONPATH", env), str(project))))

@@ -1,6 +1,7 @@
 """From a provider's name, the flags and the environment to an address and a key."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -127,22 +128,30 @@ class UpstreamAccess(ModelAccess):
 
 def provider_variables(settings: Settings, here: Path | None = None) -> Mapping[str, str]:
     """`--kbench-env` over the environment over the `.env` nearest to `here`. A blank value is unset."""
+    sources = (dotenv_variables(settings, here), os.environ, settings.env)
+    return {name: text for source in sources for name, value in source.items() if (text := value.strip())}
+
+
+def dotenv_variables(settings: Settings, here: Path | None = None) -> dict[str, str]:
+    """Of the `.env` nearest to `here`."""
     here = here or Path.cwd()
     start = here if here.is_relative_to(settings.root) else settings.root
-    sources: list[Mapping[str, str | None]] = [os.environ, settings.env]
-    for folder in (start, *start.parents):
-        if os.path.isfile(file := os.path.join(folder, ".env")):
-            from dotenv import dotenv_values
+    file = next(filter(os.path.isfile, (folder / ".env" for folder in (start, *start.parents))), None)
+    if file is None:
+        return {}
+    from dotenv import dotenv_values
 
-            try:
-                sources.insert(0, dotenv_values(file, encoding="utf-8-sig"))
-            except (OSError, UnicodeDecodeError) as error:
-                why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-                raise UsageError(f"cannot read {file}: {why}.") from None
-            break
-    return {
-        name: text for source in sources for name, value in source.items() if (text := (value or "").strip())
-    }
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise UsageError(f"cannot read {file}: {why}.") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(
+            f"{file}:{line}: a variable cannot hold a NUL character. Save the file as UTF-8 text."
+        )
+    return {name: value for name, value in dotenv_values(stream=io.StringIO(text)).items() if value}
 
 
 def configured_providers(settings: Settings, variables: Mapping[str, str] | None = None) -> list[str]:

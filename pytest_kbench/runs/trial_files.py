@@ -42,6 +42,7 @@ class TrialFolder:
         self._bytes = 0
         self.left_out = 0
         """Files refused because the trial would pass `MOST_FILES` or `MOST_BYTES`."""
+        self.patch_masked = False
         if self.path.exists():  # a killed try left these, and no result speaks of them
             shutil.rmtree(self.path / "artifacts", ignore_errors=True)
             shutil.rmtree(self.path / "trace", ignore_errors=True)
@@ -49,7 +50,7 @@ class TrialFolder:
                 file.unlink()
 
     def redact(self, text: str) -> str:
-        return self.redactor.text(text)
+        return self.redactor.for_work().text(text)
 
     def add_secret(self, value: str) -> None:
         self.redactor.add(value)
@@ -67,7 +68,8 @@ class TrialFolder:
         if isinstance(data, str):
             data = _encode(data)
         with self._create(name, kind, id, content_type, description) as file:
-            file.write(self.redactor.data(data))
+            file.write(masked := self._redactor_of(name, kind).data(data))
+        self.patch_masked |= kind == "patch" and masked != data
         return Path(self._files[-1].path)
 
     def adopt(
@@ -93,7 +95,7 @@ class TrialFolder:
                 open(source, "rb") as content,
                 self._create(name, kind, id, content_type, description) as file,
             ):
-                self.redactor.copy_stream(content, file)
+                self._redactor_of(name, kind).copy_stream(content, file)
 
     def finish(self, trace: Sequence[TraceEvent], native: Any) -> tuple[list[FileRef], list[FileRef]]:
         """Write the trace, the native result and the manifest. Returns the result's `trace` and `artifacts`."""
@@ -108,21 +110,25 @@ class TrialFolder:
             else:
                 artifacts.append(_brief(file, file.kind))
         if trace:
-            events = self.redactor.value([event.to_json() for event in trace])
+            events = self.redactor.for_work().value([event.to_json() for event in trace])
             write_json(self._room_for(_TRAJECTORY), {"format": "kbench.trace/v1", "events": events})
             self._files.append(self._ref(_TRAJECTORY, "trajectory", "trace-normalized"))
             traces.insert(0, _brief(self._files[-1], "normalized"))
         if self._files:
-            listed = self.redactor.value([file.to_json() for file in self._files])
+            listed = self.redactor.for_work().value([file.to_json() for file in self._files])
             write_json(self._room_for(_MANIFEST), {"files": listed})
             artifacts.append(self._ref(_MANIFEST, "manifest", None))
         return traces, artifacts
+
+    def _redactor_of(self, name: str, kind: str) -> Redactor:
+        is_work = kind in ("patch", "task-artifact") or name.startswith("artifacts/output/")
+        return self.redactor.for_work() if is_work else self.redactor
 
     @contextlib.contextmanager
     def _create(
         self, name: str, kind: str, id: str | None, content_type: str | None, description: str | None
     ) -> Iterator[BinaryIO]:
-        name = self._unused(self.redactor.text(name))
+        name = self._unused(self.redact(name))
         path = self._room_for(name)
         try:
             with open(path, "wb") as file:

@@ -65,6 +65,8 @@ def test_a_canary_key_is_in_no_file_or_report(project):
     # The key did get there.
     assert b"[redacted]" in shown["html"] and b"[redacted]" in shown[str(project.path / "out/python.xml")]
     assert "+KEY = '[redacted]'" in project.json("out/swe/predictions.jsonl")["model_patch"]
+    (result,) = project.results("out/swe").values()
+    assert any(flag["kind"] == "secret_masked" and "patch" in flag["detail"] for flag in result["integrity"])
 
 
 def test_a_stream_is_redacted_wherever_its_chunks_end():

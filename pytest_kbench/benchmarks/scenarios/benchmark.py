@@ -28,7 +28,7 @@ from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
-from pytest_kbench.system.secrets import is_secret_name
+from pytest_kbench.system.secrets import secrets_in
 
 
 class Scenarios(Benchmark):
@@ -56,6 +56,7 @@ class Scenarios(Benchmark):
             instances=[_instance(case) for case in suite.cases.values()],
             paths=(path, *suite.paths),
             digest=suite.digest(),
+            warnings=tuple(suite.warnings),
             grader=grader,
             helper_models=(self._judge,) if self._judge else (),
         )
@@ -74,8 +75,8 @@ class Scenarios(Benchmark):
     def run(self, trial: Trial) -> Verdict:
         case: Case = trial.instance.data
         scenario = case.scenario
-        for name in filter(is_secret_name, scenario.env_overrides):
-            trial.files.add_secret(scenario.env_overrides[name])
+        for secret in secrets_in(scenario.env_overrides):
+            trial.files.add_secret(secret)
         is_command = trial.harness.name == self.default_harness
         folder = self._command_folder(trial, case) if is_command else None
         metadata = self._command(case) if is_command else {}

@@ -209,7 +209,7 @@ class RecordingFile:
     """The word that stands for each folder whose path differs between runs."""
 
     def clean(self, value: Any) -> Any:
-        return self.redactor.value(replaced(value, self.folders))
+        return self.redactor.for_work().value(replaced(value, self.folders))
 
 
 class RecordingWriter:
@@ -244,7 +244,9 @@ class RecordingWriter:
             if events := payloads_of(response.body):
                 fields["events"] = [_without_echo(event) for event in events]
             else:
-                fields["base64"] = base64.b64encode(self._file.redactor.data(response.body)).decode()
+                fields["base64"] = base64.b64encode(
+                    self._file.redactor.for_work().data(response.body)
+                ).decode()
         return StoredReply(status=response.status, content_type=content_type, **self._file.clean(fields))
 
 
