@@ -70,7 +70,9 @@ BENCHMARKS = click.Choice(("swe", "tb2", "tau", "sae"), case_sensitive=False)
 PATH = click.Path(path_type=Path, resolve_path=True)
 MILLISECONDS = click.IntRange(1, 10**12)
 
-ADAPTER = flag("--adapter", metavar="PATH", kind=PATH, help="For custom-adapter: its folder or manifest.")
+ADAPTER_PATH = flag(
+    "--adapter", metavar="PATH", kind=PATH, help="For custom-adapter: its folder or manifest."
+)
 MODEL_NAME = flag(
     "--model-name", metavar="PROVIDER/MODEL", help="Required by the harnesses that call a model themselves."
 )

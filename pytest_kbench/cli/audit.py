@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import pytest
@@ -14,13 +14,10 @@ from pytest_kbench.plugin import ENGINE
 from pytest_kbench.project.launch import TrialOptions, launch, without_defaults
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.runs.audit import Audit, audit_of, read_audit
+from pytest_kbench.runs.audit import FAULTS, Audit, audit_of, read_audit
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import write_json
 from pytest_kbench.system.text import printable
-
-if TYPE_CHECKING:
-    from pytest_kbench.runs.audit import Audit
 
 _LISTED = 20
 _UNDECIDED = 10
@@ -54,7 +51,6 @@ def audit(
     Runs the oracle several times, and nop once. --kbench-exclude=FILE leaves out what was found.
     Exits with 0 if all are sound, 1 if some are not, and 10 if errors leave that open.
     """
-    from pytest_kbench.runs.audit import FAULTS
 
     found, folder = run_audit(options, pytest_args, attempts=attempts, output=output, folder=run_dir)
     click.echo(printable("\n".join(_lines(found, output))))
@@ -62,8 +58,7 @@ def audit(
     return 1 if found.having(*FAULTS) else _UNDECIDED if found.having("unchecked") else 0
 
 
-def _lines(found: "Audit", output: Path) -> Iterator[str]:
-    from pytest_kbench.runs.audit import FAULTS
+def _lines(found: Audit, output: Path) -> Iterator[str]:
 
     size = found.dataset.size if found.dataset else len(found.instances)
     name = found.dataset.name if found.dataset else ""

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.runs.listing import is_file_of_run
 
 text_format = click.option(
     "--format",
@@ -25,7 +26,6 @@ def write_output(parts: Iterable[bytes], file: Path | None = None) -> None:
         sys.stdout.buffer.writelines(parts)
         sys.stdout.buffer.flush()
         return
-    from pytest_kbench.runs.listing import is_file_of_run
 
     if is_file_of_run(file):
         raise UsageError(f"{file} belongs to a run directory. Choose another name.")

@@ -1,15 +1,22 @@
 """`kbench init` and `kbench doctor`"""
 
+import os
+import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import click
 
-from pytest_kbench.cli.output import print_json, text_or_json
+from pytest_kbench.cli.arguments import passed_to_pytest
+from pytest_kbench.cli.output import print_json, text_format, text_or_json, write_output
+from pytest_kbench.project.doctor import Finding, examine, verdict
+from pytest_kbench.project.evaluation import default_folder, scenario_folder, trial_options, write_page
+from pytest_kbench.project.generation import chosen_trials, propose
+from pytest_kbench.project.init import start_project
+from pytest_kbench.project.launch import launch
+from pytest_kbench.reports.functions import render_report
+from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.system.text import printable
-
-if TYPE_CHECKING:
-    from pytest_kbench.project.doctor import Finding
 
 
 @click.command()
@@ -19,8 +26,6 @@ if TYPE_CHECKING:
 )
 def init(blank: bool, force: bool) -> None:
     """Make evals/ in this folder, with an example that `kbench eval` passes with no key."""
-    from pytest_kbench.project.doctor import examine
-    from pytest_kbench.project.init import start_project
 
     started = start_project(blank=blank, force=force)
     for name in (*(f"{folder}/" for folder in started.directories_created), *started.files_written):
@@ -48,7 +53,6 @@ def doctor(models: tuple[str, ...], offline: bool, format: str) -> int:
     A small agent calls a scripted model through the gateway, and then each provider that has a key, for a
     few tokens. The exit code is 1 if something is broken. What is merely not set up gives 0.
     """
-    from pytest_kbench.project.doctor import examine, verdict
 
     if models and offline:
         raise click.UsageError("--model makes a call, which --offline forbids. Give one of the two.")
@@ -62,9 +66,133 @@ def doctor(models: tuple[str, ...], offline: bool, format: str) -> int:
     return 0 if result["ready"] else 1
 
 
-def _show(findings: Sequence["Finding"]) -> None:
+def _show(findings: Sequence[Finding]) -> None:
     width = max(len(finding.name) for finding in findings)
     for finding in findings:
         mark = "ok" if finding.ok else "FAIL" if finding.hard else "--"
         detail = finding.detail.replace("\n", "\n" + " " * (width + 8))
         click.echo(printable(f"{mark:4}  {finding.name:{width}}  {detail}"))
+
+
+@click.command("eval")
+@click.option(
+    "--scenario-dir", type=click.Path(path_type=Path), help="Default: evals/scenarios, else .kensa/scenarios."
+)
+@click.option("-s", "--scenario-id", "ids", multiple=True, metavar="ID", help="Only this one. Repeatable.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="The agent's limit in a trial.",
+)
+@click.option("--model", metavar="PROVIDER/NAME", help="The judge's model.")
+@click.option("--dry-run", is_flag=True, help="Validate and list the trials, and run none.")
+@text_format
+@passed_to_pytest
+def evaluate(
+    scenario_dir: Path | None,
+    ids: tuple[str, ...],
+    timeout: float | None,
+    model: str | None,
+    dry_run: bool,
+    format: str,
+    pytest_args: tuple[str, ...],
+) -> int:
+    """Run and grade this project's scenarios, and write a page about the run.
+
+    The exit code is pytest's: 0 if every trial passes, else 1. With a gate it is the gate's.
+    """
+
+    if dry_run and format != "terminal":
+        raise click.UsageError(f"--dry-run gives no results to write as {format}. Leave --format out.")
+    options = trial_options(scenario_folder(scenario_dir), ids, timeout_s=timeout, judge=model)
+    listing = ("--collect-only", "-q") if dry_run else ()
+    done = launch(options, (*listing, *pytest_args), quiet=format != "terminal")
+    # Where stdout is for a program, pytest's account and a gate's verdict still reach the log.
+    click.echo(done.output, err=True, nl=False)
+    if done.folder:
+        if format == "json":
+            print_json([result.to_json() for run in find_runs(done.folder) for result in run.results()])
+        elif format == "markdown":
+            write_output(render_report([done.folder], format="markdown"))
+        page = click.format_filename(os.path.relpath(write_page(done.folder)))
+        click.echo(f"Report: {page}", err=format != "terminal")
+    return done.exit_code
+
+
+_FOLDER = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option("--run-id", metavar="RUN", help="The run to learn from. Default: the latest.")
+@click.option(
+    "--trace",
+    "traces",
+    multiple=True,
+    metavar="ID|FILE",
+    help="Only this instance of the run, or this span file. Repeatable.",
+)
+@click.option("-n", "--count", type=click.IntRange(1, 20), default=3, show_default=True, help="How many.")
+@click.option("--model", metavar="PROVIDER/NAME", help="The writer. Default: the judge's model.")
+@click.option("--dry-run", is_flag=True, help="Print the scenarios, and write none.")
+@click.option("--force", is_flag=True, help="Replace a file of the same name.")
+@click.option("--scenario-dir", type=_FOLDER, help="Where they go. Default: the project's scenarios.")
+@click.option("--source-scenario-dir", type=_FOLDER, help="The scenarios that the trials came from.")
+@click.option(
+    "--run-command",
+    "commands",
+    multiple=True,
+    metavar="'PROGRAM ARGS'",
+    help="The agent. Default: the one that each trial used. Repeatable.",
+)
+def generate(
+    run_id: str | None,
+    traces: tuple[str, ...],
+    count: int,
+    model: str | None,
+    dry_run: bool,
+    force: bool,
+    scenario_dir: Path | None,
+    source_scenario_dir: Path | None,
+    commands: tuple[str, ...],
+) -> int:
+    """Have a model write new scenarios from stored trials.
+
+    Each is validated before it is written. The model writes inputs and checks, never a command. The exit
+    code is 1 if no scenario was usable.
+    """
+
+    agents = list(map(_words, commands))
+    target = scenario_dir or default_folder()
+    proposal = propose(
+        chosen_trials(run_id, traces),
+        count=count,
+        model=model,
+        target=target,
+        source=source_scenario_dir,
+        commands=agents,
+        force=force,
+    )
+    for problem in proposal.problems:
+        click.echo(printable(f"left out {problem}"), err=True)
+    if dry_run:
+        click.echo(printable("".join(f"---\n{text}" for text in proposal.files.values())), nl=False)
+    else:
+        proposal.write()
+        for file in proposal.files:
+            click.echo(printable(f"wrote {file}"))
+    if len(proposal.files) < count:
+        click.echo(f"warning: {len(proposal.files)} of {count} scenarios are usable.", err=True)
+    if proposal.files and not dry_run:
+        click.echo("A model wrote these. Read them before `kbench eval` gives their input to your agent.")
+    return 0 if proposal.files else 1
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = []
+    if not words:
+        raise click.UsageError(f"--run-command takes a line such as 'python agent.py', not {command!r}.")
+    return words

@@ -1,19 +1,227 @@
 """The server, and its two transports."""
 
+import dataclasses
+import json
+import os
+import secrets
 import socket
+import subprocess
 import sys
+from pathlib import Path
+from typing import Annotated, Any, cast, get_args
 
 import uvicorn
-from mcp.server.mcpserver import MCPServer
+from anyio.to_thread import run_sync
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import ToolAnnotations
+from pydantic import Field
 
 import pytest_kbench
-from pytest_kbench.mcp.children import Children
-from pytest_kbench.mcp.refusals import enveloped
-from pytest_kbench.mcp.resources import RESOURCES, as_json
-from pytest_kbench.mcp.tools import Tools
+from pytest_kbench.mcp.children import KBENCH, Children, Progress
+from pytest_kbench.mcp.refusals import (
+    Answer,
+    Refusal,
+    enveloped,
+    inside,
+    is_inside,
+    refusing_as,
+    runs_of,
+    scenarios_at,
+    wholly_inside,
+)
+from pytest_kbench.mcp.resources import MOST_LISTED, RESOURCES, as_json, summary_of
+from pytest_kbench.project.evaluation import PAGES, trial_options, write_page
+from pytest_kbench.project.init import start_project
+from pytest_kbench.project.launch import child_command
+from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.reports.analysis import analyze_trials, default_trace_dir, stored_trials
+from pytest_kbench.reports.functions import Format, TextFormat, render_report
+from pytest_kbench.runs.store import DEFAULT_RUNS
+from pytest_kbench.system.text import printable, tail
+
+LONGEST_REPORT = 60_000
+_MOST_FLAGS = 50
+
+_Ids = Annotated[
+    list[str] | None, Field(description="Scenarios, or dataset rows such as status-2. Default: all.")
+]
+_Folder = Annotated[str | None, Field(description="A folder in the project. Default: evals/scenarios.")]
+_Timeout = Annotated[float | None, Field(gt=0, description="Seconds for the agent in each trial.")]
+_Model = Annotated[str | None, Field(description="The judge's model, as provider/name.")]
+_RunId = Annotated[str | None, Field(description="From kbench://runs. Default: the latest.")]
+
+
+class Tools:
+    def __init__(self, children: Children) -> None:
+        self._children = children
+
+    async def init(self, blank: bool = False, force: bool = False) -> Answer:
+        """Make evals/ with an example that passes with no key. `blank` leaves the example out. `force` writes
+        it even where there are scenarios, and replaces its files."""
+        return dataclasses.asdict(await run_sync(lambda: start_project(blank=blank, force=force, vet=inside)))
+
+    async def doctor(self, offline: bool = False) -> Answer:
+        """Check the scenarios, keys, tracing, sandboxes and harnesses. A failed check says how to fix it.
+        Unless `offline`, each provider that has a key gets one call of a few tokens."""
+        argv = [*KBENCH, "doctor", "--format=json", *(["--offline"] if offline else [])]
+        return _printed(await self._children.run(argv))
+
+    async def run(
+        self,
+        ctx: Context[Any, Any],
+        scenario_ids: _Ids = None,
+        scenario_dir: _Folder = None,
+        timeout: _Timeout = None,
+    ) -> Answer:
+        """Run the agent on the scenarios. Each trial is graded as it ends, by the project's judge if it has
+        one. Returns counts and the first failures; `results_uri` has the rest."""
+        return await self._trials(ctx, scenario_ids, scenario_dir, timeout, None)
+
+    async def eval(
+        self,
+        ctx: Context[Any, Any],
+        scenario_ids: _Ids = None,
+        scenario_dir: _Folder = None,
+        timeout: _Timeout = None,
+        model: _Model = None,
+    ) -> Answer:
+        """Run and grade the scenarios, and write an HTML report for the user. Start here. Returns counts and
+        the first failures; `results_uri` has the rest. `errored` trials are no fault of the agent's."""
+        inside(PAGES)  # before any money is spent
+        summary = await self._trials(ctx, scenario_ids, scenario_dir, timeout, model)
+        return summary | {"html_report": await run_sync(_page, summary["run_id"])}
+
+    async def judge(
+        self,
+        ctx: Context[Any, Any],
+        run_id: _RunId = None,
+        model: _Model = None,
+        scenario_dir: _Folder = None,
+    ) -> Answer:
+        """Grade a stored run again by today's checks and rubrics, without running the agent. The results are
+        a new run. `skipped` names the scenarios that are gone or whose input has changed."""
+        old_id, scenarios = await run_sync(_to_grade, run_id, scenario_dir)
+        folder = _new_folder("judge")
+        flags = {"model": model, "scenarios": scenarios, "run-dir": folder, "format": "json"}
+        argv = [*KBENCH, "judge", *(f"--{name}={value}" for name, value in flags.items() if value)]
+        done = await self._children.run(
+            [*argv, str(DEFAULT_RUNS / old_id)], Progress(folder, ctx.report_progress)
+        )
+        judged = _printed(done, scenarios)
+        return await run_sync(summary_of, folder.name) | {
+            "derived_from": old_id,
+            "changed": judged["changed"][:MOST_LISTED],
+            "skipped": [f"{id}: {why}" for id, why in judged["leftOut"].items()][:MOST_LISTED],
+        }
+
+    async def report(self, run_id: _RunId = None, format: str = "markdown") -> Answer:
+        """A run's report as markdown, terminal or json, cut at 60,000 characters. `html_report` is always the
+        path of a page for the user; with the format html there is no other content."""
+        return await run_sync(_report, run_id, format.lower())
+
+    async def analyze(
+        self,
+        run_id: _RunId = None,
+        trace_dir: Annotated[
+            str | None, Field(description="In place of a run: a folder of runs or span files.")
+        ] = None,
+    ) -> Answer:
+        """Cost, time and tool use, and the trials that are slow, costly, looping or failing."""
+        return await run_sync(_analysis, run_id, trace_dir)
+
+    async def _trials(
+        self,
+        ctx: Context[Any, Any],
+        ids: list[str] | None,
+        given: str | None,
+        timeout_s: float | None,
+        judge: str | None,
+    ) -> Answer:
+        scenarios, folder = await run_sync(scenarios_at, given), _new_folder("run")
+        with refusing_as("scenario_invalid"):
+            options = await run_sync(
+                lambda: trial_options(scenarios, ids or (), timeout_s=timeout_s, judge=judge)
+            )
+        argv = child_command(options | {"run_dir": folder})
+        done = await self._children.run(argv, Progress(folder, ctx.report_progress))
+        if not any(folder.glob("run.json")) and not any(folder.glob("*/run.json")):
+            raise _refusal(done, scenarios)
+        return await run_sync(summary_of, folder.name) | {"exit_code": done.returncode}
+
+
+def _new_folder(kind: str) -> Path:
+    """Two calls may come in the same millisecond."""
+    moment = timestamp().replace(":", "-").partition(".")[0]
+    return inside(DEFAULT_RUNS).absolute() / f"{kind}-{moment}-{secrets.token_hex(3)}"
+
+
+def _printed(done: subprocess.CompletedProcess[bytes], scenarios: Path | None = None) -> Answer:
+    """The JSON that ends a command's output. The project's own checks may have printed before it."""
+    _, brace, rest = (b"\n" + done.stdout).rpartition(b"\n{\n")
+    try:
+        answer: Answer = json.loads(brace + rest)
+    except ValueError:
+        raise _refusal(done, scenarios) from None
+    return answer
+
+
+def _refusal(done: subprocess.CompletedProcess[bytes], scenarios: Path | None) -> Refusal:
+    said = printable(tail(done.stderr.strip() or done.stdout, lines=20, width=600)).removeprefix("ERROR: ")
+    if "has no key" in said or "the judge has no model" in said:
+        return Refusal("no_judge_key", said)
+    if "no instance matches" in said:
+        return Refusal("scenario_not_found", said)
+    if scenarios and any(f"{folder}{os.sep}" in said for folder in _folders_of(scenarios)):
+        return Refusal("scenario_invalid", said)
+    return Refusal("subprocess_failed", said or f"the child process ended with code {done.returncode}.")
+
+
+def _folders_of(scenarios: Path) -> tuple[Path, Path]:
+    folder = scenarios if scenarios.is_dir() else scenarios.parent
+    return folder, folder.parent / "judges"
+
+
+def _to_grade(run_id: str | None, scenario_dir: str | None) -> tuple[str, Path | None]:
+    """A run names its scenarios, and that name may not lead outside either."""
+    run_id, runs = runs_of(run_id)
+    dataset = runs[0].info.dataset
+    if not scenario_dir and dataset:
+        if dataset.kind == "sample":
+            return run_id, None
+        scenario_dir = dataset.name if is_inside(dataset.name) and os.path.exists(dataset.name) else None
+    return run_id, scenarios_at(scenario_dir)
+
+
+def _page(run_id: str) -> str:
+    inside(PAGES)
+    return str(write_page(DEFAULT_RUNS / run_id))
+
+
+def _report(run_id: str | None, format: str) -> Answer:
+    if format not in (*get_args(TextFormat), "html"):
+        raise Refusal("unknown_format", f"there is no format {format!r}.")
+    run_id, _ = runs_of(run_id)
+    parts = () if format == "html" else render_report([DEFAULT_RUNS / run_id], format=cast(Format, format))
+    content, summary = b"".join(parts).decode(), summary_of(run_id)
+    return {
+        **{key: summary[key] for key in ("run_id", "total", "passed", "results_uri")},
+        "format": format,
+        "content": content[:LONGEST_REPORT],
+        "truncated": len(content) > LONGEST_REPORT,
+        "html_report": _page(run_id),
+    }
+
+
+def _analysis(run_id: str | None, trace_dir: str | None) -> Answer:
+    folder = trace_dir or (None if run_id else default_trace_dir())
+    runs = [DEFAULT_RUNS / runs_of(run_id)[0]] if run_id or not folder else []
+    with refusing_as("run_not_found"):
+        analysis = analyze_trials(stored_trials(runs, wholly_inside(folder) if folder else None))
+    flags = analysis["flagged_traces"]
+    return analysis | {"flagged_traces": flags[:_MOST_FLAGS], "flag_count": len(flags)}
+
 
 _ADDRESSES = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
 _INSTRUCTIONS = """\

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import pkgutil
 import platform
 import shutil
 import tempfile
@@ -15,10 +14,10 @@ from typing import Any
 import pytest_kbench
 from pytest_kbench.benchmarks.scenarios.suite import Suite, load_suite
 from pytest_kbench.checks.judge import DEFAULT_MODELS, judge_model
-from pytest_kbench.engine.catalog import pytest_kbench_sandboxes
-from pytest_kbench.project import descriptors
+from pytest_kbench.engine.catalog import Catalog
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.project.evaluation import NoScenarios, scenario_folder
-from pytest_kbench.project.launch import judge_access, project_settings
+from pytest_kbench.project.launch import in_project, judge_access
 from pytest_kbench.project.traced_call import traced_call
 from pytest_kbench.providers.access import (
     PROVIDERS,
@@ -34,8 +33,8 @@ from pytest_kbench.reports.figures import counted, dollars
 from pytest_kbench.runs.store import DEFAULT_RUNS
 from pytest_kbench.system.secrets import Redactor
 
-_SANDBOXES = ("bwrap", "docker", "podman")
-_HARNESSES = ("codex", "claude-code", "gemini-cli", "kode-agent-sdk")
+_UNCHECKED = ("local", "harbor", "oracle", "nop", "builtin", "command")
+"""They need no program, or one that only their option names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +50,16 @@ class Finding:
 def examine(*, models: Sequence[str] = (), offline: bool = False, programs: bool = True) -> list[Finding]:
     """Of the current folder. `programs` adds sandboxes and harnesses. It starts pytest in this process."""
     versions = f"pytest-kbench {pytest_kbench.__version__}, Python {platform.python_version()}"
-    findings = [Finding("versions", True, versions)]
     try:
-        settings = project_settings(None)
-        variables = provider_variables(settings)
+        findings = in_project(lambda engine: _examined(engine, models, offline, programs))
     except UsageError as error:
-        return [*findings, Finding("settings", False, str(error), hard=True)]
-    findings += [*_of_scenarios(settings), _tried("run folder", _run_folder), _keys(settings)]
+        findings = [Finding("settings", False, str(error), hard=True)]
+    return [Finding("versions", True, versions), *findings]
+
+
+def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bool) -> list[Finding]:
+    settings, variables = engine.settings, provider_variables(engine.settings)
+    findings = [*_of_scenarios(settings), _tried("run folder", _run_folder), _keys(settings)]
     calls: dict[str, Callable[[], str]] = {"traced call": _scripted_call}
     for model in () if offline else models or _models_to_call(settings):
         calls[f"call to {model}"] = functools.partial(_call, model, settings)
@@ -68,13 +70,7 @@ def examine(*, models: Sequence[str] = (), offline: bool = False, programs: bool
             findings.append(
                 Finding(f"call to {name}", False, f"not tried. Name a model: --model={name}/NAME")
             )
-    for name in _SANDBOXES if programs else ():
-        check = functools.partial(_sandbox, name, settings)
-        findings.append(_tried(f"sandbox {name}", check, hard=name == settings.sandbox))
-    for name in _HARNESSES if programs else ():
-        findings.append(
-            _tried(f"harness {name}", functools.partial(_harness, name), hard=name in settings.harnesses)
-        )
+    findings += _of_programs(engine.catalog, settings) if programs else ()
     redactor = Redactor()
     redactor.add_environment(variables)
     return [dataclasses.replace(one, detail=redactor.text(one.detail)) for one in findings]
@@ -220,13 +216,20 @@ def _call(model: str, settings: Settings) -> str:
     )
 
 
-def _sandbox(name: str, settings: Settings) -> str:
-    pkgutil.resolve_name(pytest_kbench_sandboxes()[name])(settings).check()
-    return "works"
+def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Finding]:
+    """The sandboxes and harnesses that need something of this machine, a project's own included."""
 
+    def sandbox(name: str) -> str:
+        catalog.sandbox(name).check()
+        return "works"
 
-def _harness(name: str) -> str:
-    probe = descriptors.probe(name)["probe"]
-    if not probe["ok"]:
-        raise UsageError("\n".join(probe["errors"]))
-    return " ".join(filter(None, (probe["command"], probe.get("detectedVersion"))))
+    def harness(name: str) -> str:
+        return " ".join(filter(None, ("works", catalog.harness(name).probe("none"))))
+
+    for kind, check, chosen in (
+        ("sandbox", sandbox, [settings.sandbox]),
+        ("harness", harness, settings.harnesses),
+    ):
+        for name in catalog.names(kind):
+            if name not in _UNCHECKED:
+                yield _tried(f"{kind} {name}", functools.partial(check, name), hard=name in chosen)

@@ -16,10 +16,10 @@ from pytest_kbench.checks.judge import judge_timeout, shortened, unfenced
 from pytest_kbench.checks.registry import BUILT_IN
 from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios_in
 from pytest_kbench.project.launch import judge_access, project_settings
-from pytest_kbench.project.stored_trials import StoredTrial, span_file_trial, stored_trials
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.providers.client import complete
 from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.reports.analysis import StoredTrial, span_file_trial, stored_trials
 from pytest_kbench.system.files import write_atomically
 from pytest_kbench.system.secrets import Redactor
 

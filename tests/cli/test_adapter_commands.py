@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from pytest_kbench.cli.adapter.generation import generate_adapter
+from pytest_kbench.cli.adapter.scaffold import generate_adapter
 from tests.support.adapters import flags_of, only_result, write_adapter
 from tests.support.outside import need_program
 from tests.support.toy import toy_project

@@ -1,13 +1,18 @@
 """`kbench benchmark`."""
 
 import contextlib
+import json
+import os
 import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import click
 
 from pytest_kbench.cli.arguments import (
-    ADAPTER,
+    ADAPTER_PATH,
     BASE_URL,
     BENCHMARKS,
     MILLISECONDS,
@@ -18,7 +23,13 @@ from pytest_kbench.cli.arguments import (
     own_flag_names,
     passed_to_pytest,
 )
+from pytest_kbench.cli.original.harness import ADAPTER, NO_ADAPTER, chosen_harness
+from pytest_kbench.cli.original.run import time_stamp
+from pytest_kbench.cli.original.variables import OFFICIAL, Variables, read_variables, unused_variables
 from pytest_kbench.cli.output import print_json
+from pytest_kbench.project.launch import Launched, launch
+from pytest_kbench.records.errors import UsageError
+from pytest_kbench.runs.store import RunDirectory
 
 
 @click.group()
@@ -40,7 +51,7 @@ def list_benchmarks() -> None:
     metavar="NAME|PATH",
     help="From `kbench harness list`, or an agent's folder. Default: kode-agent-sdk.",
 )
-@ADAPTER
+@ADAPTER_PATH
 @MODEL_NAME
 @BASE_URL
 @flag("--run-id", metavar="ID", help="Default: the run directory's name, else benchmark-<benchmark>-<time>.")
@@ -78,7 +89,6 @@ def run_benchmark(**flags: Any) -> int:
       TAU_USER_MODEL, TAU_USER_MODEL_PROVIDER, TAU_USER_STRATEGY,
       TAU_RETRY_ATTEMPTS, TAU_RETRY_INITIAL_DELAY, TAU_RETRY_MAX_DELAY, TAU_RETRY_BACKOFF
     """
-    from pytest_kbench.cli.original.benchmark_run import BenchmarkRun
 
     exam = {name.removeprefix("sae_"): flags.pop(name) for name in list(flags) if name.startswith("sae_")}
     planned = BenchmarkRun(**flags, exam={key: value for key, value in exam.items() if value is not None})
@@ -92,3 +102,114 @@ def run_benchmark(**flags: Any) -> int:
     if report:
         print_json(report)
     return code
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkRun:
+    benchmark: str
+    dataset: str | None = None
+    harness: str | None = None
+    adapter: Path | None = None
+    model_name: str | None = None
+    base_url: str | None = None
+    run_id: str | None = None
+    run_dir: Path | None = None
+    workdir: Path | None = None
+    store_dir: Path | None = None
+    exam: Mapping[str, Any] = field(default_factory=dict)
+    """The `--sae-*` flags that were given, by the name of their `sae.` option."""
+    pytest_args: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.benchmark == "sae":
+            return
+        only_sae = {"workdir": self.workdir, "store_dir": self.store_dir}
+        for name in [*(n for n, value in only_sae.items() if value), *(f"sae_{key}" for key in self.exam)]:
+            raise UsageError(f"--{name.replace('_', '-')} goes with --benchmark sae only.")
+        if self.run_dir and self.run_id not in (None, self.run_dir.name):
+            raise UsageError(f"--run-id {self.run_id} must be the name of --run-dir, {self.run_dir.name}.")
+
+    def notes(self) -> list[str]:
+        return unused_variables(self.benchmark, os.environ)
+
+    def run(self) -> tuple[int, list[RunDirectory]]:
+        """The exit code, and the runs that began."""
+        flags = {f"SAE_{key.upper()}": str(value) for key, value in self.exam.items()}
+        variables = read_variables(self.benchmark, flags if self.benchmark == "sae" else os.environ)
+        for name, value in variables.environment.items():
+            os.environ[name] = os.environ.get(name) or value
+        options, extra = self._options(variables), [*variables.pytest_args, *self.pytest_args]
+        launched = launch(options, extra)
+        for _ in range(variables.retries):
+            if launched.folder is None or launched.exit_code == 2 or is_whole(launched.folder):
+                break
+            launched = launch({**options, "run_dir": None, "resume": launched.folder}, extra)
+        return _exit_code(launched), RunDirectory.open_all(launched.folder) if launched.folder else []
+
+    def sit_exam(self) -> tuple[int, dict[str, Any] | None]:
+        """The exit code, and what sae prints."""
+        code, runs = self.run()
+        if not runs:
+            return code, None
+        run = runs[0]
+        folders = {"workDir": self.workdir, "storeDir": self.store_dir}
+        config = run.info.harness_config | {key: str(path) for key, path in folders.items() if path}
+        run.save_info(run.info.model_copy(update={"harness_config": config}))
+        found = _summary(run).get("benchmarkResult") or {}
+        result = next(run.results(), None)
+        completed = "score" in found
+        report = {"completed": completed, "runId": run.info.run_id, "runDir": str(run.path)}
+        if "profileUrl" in found:
+            report["profileUrl"] = found["profileUrl"]
+        if not completed:
+            why = result and (result.error.message if result.error else result.reason)
+            kind = found.get("failureKind") or (result and result.failure_kind) or "benchmark_runtime_error"
+            message = found.get("error") or why or "the exam did not end"
+            report["benchmarkError"] = {"failureKind": kind, "message": message}
+        return code if completed else code or 2, {**report, "benchmarkResult": found}
+
+    def _options(self, variables: Variables) -> dict[str, object]:
+        named_by_folder = self.run_dir and self.benchmark != "sae"
+        return {
+            **variables.options,
+            "benchmark": self.benchmark,
+            "dataset": self.dataset or variables.options.get("dataset") or OFFICIAL[self.benchmark],
+            "harness": self._harness(),
+            "model": self.model_name,
+            "base_url": self.base_url,
+            "run_id": None
+            if named_by_folder
+            else self.run_id or f"benchmark-{self.benchmark}-{time_stamp()}",
+            "run_dir": self.run_dir,
+            "option": variables.owner_options,
+        }
+
+    def _harness(self) -> str | Path | None:
+        if not (self.harness or self.adapter):
+            passed_on = any(arg.startswith("--kbench-harness") for arg in self.pytest_args)
+            return None if passed_on else "kode-agent-sdk"
+        if (
+            chosen_harness(self.harness, self.adapter) == (self.harness or "").lower() == ADAPTER
+            and not self.adapter
+        ):
+            raise UsageError(NO_ADAPTER)
+        return self.adapter or self.harness
+
+
+def _exit_code(launched: Launched) -> int:
+    if launched.folder is None:  # such as --collect-only
+        return 1 if launched.exit_code else 0
+    if launched.gated:
+        return launched.exit_code
+    return 0 if launched.exit_code in (0, 1) and is_whole(launched.folder) else 2
+
+
+def is_whole(folder: Path) -> bool:
+    """Something is scored, and no trial is missing or ended in an error."""
+    summaries = map(_summary, RunDirectory.open_all(folder))
+    return all(s.get("scored") and not s["missing"] and not s["errors"] for s in summaries)
+
+
+def _summary(run: RunDirectory) -> dict[str, Any]:
+    file = run.path / "summary.json"
+    return json.loads(file.read_bytes()) if file.exists() else {}

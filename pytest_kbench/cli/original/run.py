@@ -1,13 +1,18 @@
 """`kbench run`: one harness, once, in the user's folder."""
 
+import functools
+import os
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import click
+from pydantic.alias_generators import to_camel
 
 from pytest_kbench.cli.arguments import (
-    ADAPTER,
+    ADAPTER_PATH,
     BASE_URL,
     BENCHMARKS,
     MILLISECONDS,
@@ -18,6 +23,21 @@ from pytest_kbench.cli.arguments import (
     own_flag_names,
     passed_to_pytest,
 )
+from pytest_kbench.cli.original.harness import ADAPTER, DESCRIPTORS, NO_ADAPTER, chosen_harness
+from pytest_kbench.harnesses.adapter.harness import Adapter
+from pytest_kbench.harnesses.adapter.manifest import MODE_OF
+from pytest_kbench.harnesses.git_changes import GitChanges
+from pytest_kbench.project.launch import launch
+from pytest_kbench.records.base import timestamp
+from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
+from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
+from pytest_kbench.records.outcome import ErrorInfo, Outcome
+from pytest_kbench.records.result import Result, Verdict
+from pytest_kbench.records.sandbox import Command, Completed, Isolation, Sandbox, SandboxSpec
+from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.files import read_json_file
+from pytest_kbench.system.secrets import without_password
 from pytest_kbench.system.text import printable
 
 
@@ -34,7 +54,7 @@ from pytest_kbench.system.text import printable
     metavar="NAME|PATH",
     help="From `kbench harness list`, or an agent's folder. Required without --adapter.",
 )
-@ADAPTER
+@ADAPTER_PATH
 @MODEL_NAME
 @flag("--instruction", metavar="TEXT", help="The prompt, in task mode.")
 @flag("--messages-file", metavar="PATH", kind=PATH, help="For tau: a JSON list of OpenAI chat messages.")
@@ -78,7 +98,6 @@ def run(**flags: Any) -> int:
     No dataset is loaded and nothing is graded: `ok` means that the harness finished. The result goes to a run
     directory. Exits with 0 if the status is ok, else 2.
     """
-    from pytest_kbench.cli.original.single import Request, run_once
 
     with own_flag_names():
         result, folder = run_once(Request(**flags))
@@ -91,3 +110,254 @@ def run(**flags: Any) -> int:
     for note in notes:
         click.echo(printable(note), err=True)
     return 0 if result.ok else 2
+
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_messages(file: Path) -> list[dict[str, Any]]:
+    messages = _objects(file, "message", '[{"role": "user", "content": "Hello"}]')
+    if not messages:
+        raise UsageError(f"{file} holds no message.")
+    for number, message in enumerate(messages, 1):
+        if message.get("role") not in _ROLES:
+            raise UsageError(f"{file}: message {number} needs a `role`, one of {', '.join(_ROLES)}.")
+        if not isinstance(message.get("content"), str | list | None):
+            raise UsageError(f"{file}: the `content` of message {number} must be text, a list or null.")
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list) or not all(map(_names_a_function, calls)):
+            raise UsageError(f"{file}: each of the `tool_calls` of message {number} needs `function.name`.")
+    return messages
+
+
+def read_tools(file: Path) -> list[dict[str, Any]]:
+    tools = _objects(file, "tool", '[{"type": "function", "function": {"name": "search"}}], or []')
+    for number, tool in enumerate(tools, 1):
+        if not _names_a_function(tool):
+            raise UsageError(f"{file}: tool {number} needs `function.name`.")
+    return tools
+
+
+def _objects(file: Path, what: str, example: str) -> list[dict[str, Any]]:
+    items = read_json_file(file, most_mib=64)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise UsageError(f"{file} must be a JSON list of {what} objects, such as {example}.")
+    return items
+
+
+def _names_a_function(item: Any) -> bool:
+    function = item.get("function") if isinstance(item, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+Observer = Callable[[Command, Completed], None]
+
+
+def adapter_in_place(
+    settings: Settings, path: Path | None, config: Mapping[str, str], observer: Observer | None
+) -> Harness:
+    """A missing or broken adapter is a recorded result here, not a usage error."""
+    if path is None:
+        return _Unusable(NO_ADAPTER)
+    try:
+        adapter = _InPlace(settings, path, config=config)
+    except UsageError as error:
+        return _Unusable(str(error))
+    adapter.observer = observer
+    return adapter
+
+
+class _InPlace(Adapter):
+    observer: Observer | None = None
+
+    def probe(self, isolation: Isolation) -> str:
+        return self.manifest.version  # nothing is copied, so nothing is listed or hashed
+
+    def vouch(self, outcome: Outcome, context: Context) -> Outcome:
+        return outcome  # with no grade there is no retry to earn
+
+    def execute(self, command: Command, sandbox: Sandbox) -> Completed:
+        done = sandbox.exec(command)
+        if self.observer:
+            self.observer(command, done)
+        return done
+
+
+class _Unusable(Harness):
+    info = HarnessInfo(name=ADAPTER, modes=("task", "session"), uses_model="never")
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def run(self, task: Task | Turn, context: Context) -> Outcome:
+        error = ErrorInfo(message=self._problem)
+        return Outcome(status="invalid_adapter", failure_kind="adapter_runtime_error", error=error)
+
+    step = run
+
+
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The flags of `kbench run`, and what `adapter validate` adds. Paths are absolute."""
+
+    benchmark: str
+    harness: str | None = None
+    adapter: Path | None = None
+    model_name: str | None = None
+    instruction: str | None = None
+    messages_file: Path | None = None
+    tools_file: Path | None = None
+    run_id: str | None = None
+    instance_id: str | None = None
+    run_dir: Path | None = None
+    workdir: Path | None = None
+    store_dir: Path | None = None
+    temperature: float | None = None
+    timeout_ms: int | None = None
+    base_url: str | None = None
+    api_key_env: str | None = None
+    config_mode: str | None = None
+    proxy_url: str | None = None
+    http_proxy: str | None = None
+    https_proxy: str | None = None
+    all_proxy: str | None = None
+    no_proxy: str | None = None
+    pytest_args: Sequence[str] = ()
+    title: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    observer: Callable[[Command, Completed], None] | None = None
+    """Sees the adapter's process. With one, the adapter runs whichever benchmarks it declares."""
+
+    def config(self) -> dict[str, str]:
+        """The flags that adapters and `run.json` get as they are."""
+        named = {
+            to_camel(name): getattr(self, name) for name in ("store_dir", "proxy_url", *_PROXIES, "no_proxy")
+        }
+        return {key: str(value) for key, value in {"workDir": self.workdir, **named}.items() if value}
+
+
+def time_stamp() -> str:
+    """Now, for a run id."""
+    return timestamp().replace(":", "-").replace(".", "-")
+
+
+def run_once(request: Request) -> tuple[Result, Path]:
+    """The result and its run directory. The proxy flags become variables of this process."""
+    harness = chosen_harness(request.harness, request.adapter)
+    if known := DESCRIPTORS.get(harness):
+        if request.benchmark not in known.benchmarks:
+            raise UsageError(
+                f"{harness} supports {', '.join(known.benchmarks)}, and not {request.benchmark}."
+            )
+        if known.needs_model and not request.model_name:
+            raise UsageError(f"{harness} needs a model: add --model-name PROVIDER/MODEL.")
+    for name in (*_PROXIES, "no_proxy"):
+        if value := getattr(request, name) or (name in _PROXIES and request.proxy_url):
+            os.environ[name] = os.environ[name.upper()] = value
+    options = {
+        "benchmark": request.benchmark,
+        "harness": harness,
+        "model": request.model_name,
+        "run_id": request.run_id or f"run-{time_stamp()}",
+        "run_dir": request.run_dir,
+        "timeout": request.timeout_ms and request.timeout_ms / 1000,
+        "option": request.store_dir and f"kode.store_dir={request.store_dir}",
+        **{
+            name: getattr(request, name) for name in ("temperature", "base_url", "api_key_env", "config_mode")
+        },
+    }
+    plugin = _Plugin(request)
+    launched = launch(options, request.pytest_args, plugins=[plugin], quiet=True, bare=True)
+    if not plugin.results:
+        raise UsageError(f"no trial ran. pytest said:\n{launched.output.strip()}")
+    return next((stored for stored in plugin.results if not stored[0].ok), plugin.results[-1])
+
+
+class _Plugin:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.results: list[tuple[Result, Path]] = []
+
+    def pytest_kbench_benchmarks(self) -> Mapping[str, Callable[[Settings], Benchmark]]:
+        return {self._request.benchmark: lambda settings: _OneInstance(self._request)}
+
+    def pytest_kbench_harnesses(self) -> Mapping[str, Callable[[Settings], Harness]]:
+        return {ADAPTER: functools.partial(_adapter, self._request)}
+
+    def pytest_kbench_result(self, result: Result, run_dir: Path) -> None:
+        self.results.append((result, run_dir))
+
+
+def _adapter(request: Request, settings: Settings) -> Harness:
+
+    path = request.adapter
+    if path is None and request.harness and request.harness.lower() != ADAPTER:
+        path = Path(request.harness).expanduser().resolve()
+    return adapter_in_place(settings, path, request.config(), request.observer)
+
+
+class _OneInstance(Benchmark):
+    graded = False
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.mode = MODE_OF[request.benchmark]
+
+    def load(self, dataset: str | None) -> Dataset:
+        if dataset:
+            raise UsageError("`kbench run` loads no dataset. Use `kbench benchmark run`.")
+        id = self._request.instance_id or f"{self._request.benchmark}-instance"
+        return Dataset(
+            name="command line",
+            kind="path",
+            instances=[Instance(id=id, requires="in_place")],
+            config={"instanceId": id},
+            harness_config={key: without_password(value) for key, value in self._request.config().items()},
+        )
+
+    def run(self, trial: Trial) -> Verdict:
+        request, declared = self._request, trial.harness.benchmarks
+        if declared is not None and request.benchmark not in declared and request.observer is None:
+            raise TrialError(
+                f"{trial.harness.name} does not list {request.benchmark} under supportedBenchmarks.",
+                status="unsupported_capability",
+                kind="unsupported_capability",
+            )
+        with trial.agent_sandbox(SandboxSpec(in_place=request.workdir or Path.cwd())):
+            return self._step(trial) if self.mode == "session" else self._task(trial)
+
+    def _task(self, trial: Trial) -> Verdict:
+
+        request = self._request
+        if request.instruction is None:
+            raise _bad_input(f"--benchmark {request.benchmark} needs --instruction TEXT.")
+        known = DESCRIPTORS.get(trial.harness.id or trial.harness.name)
+        changes = None if known and known.needs_model else GitChanges(trial)  # those take their own
+        timeout_s = trial.agent_timeout(1800 if request.benchmark == "sae" else None)
+        task = Task(
+            instruction=request.instruction,
+            timeout_s=timeout_s,
+            title=request.title,
+            metadata=request.metadata,
+        )
+        outcome = trial.run_agent(task)
+        return Verdict(passed=True, patch=outcome.patch or (changes.patch() if changes else None))
+
+    def _step(self, trial: Trial) -> Verdict:
+
+        request = self._request
+        if request.messages_file is None or request.tools_file is None:
+            raise _bad_input(f"--benchmark {request.benchmark} needs --messages-file and --tools-file.")
+        try:
+            messages, tools = read_messages(request.messages_file), read_tools(request.tools_file)
+        except UsageError as error:
+            raise _bad_input(str(error)) from error
+        trial.step_agent(Turn(messages=messages, tools=tools, timeout_s=trial.agent_timeout(300)))
+        return Verdict(passed=True)
+
+
+def _bad_input(message: str) -> TrialError:
+    return TrialError(message, kind="runtime_exception")

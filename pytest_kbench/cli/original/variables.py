@@ -5,6 +5,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import pytest
+
+from pytest_kbench.engine.state import SLOT
 from pytest_kbench.records.errors import UsageError
 
 OFFICIAL = {"swe": "swebench-verified", "tb2": "terminal-bench@2.0", "tau": "retail", "sae": "kaggle"}
@@ -92,7 +95,7 @@ def _tau(given: Mapping[str, str]) -> Variables:
         positions = f"{start or 0}:{'' if end in (None, -1) else end}"
         variables.pytest_args += [
             "-p",
-            "pytest_kbench.cli.original.instance_range",
+            __name__,
             f"--instance-range={positions}",
         ]
     provider, model = _text(given, "TAU_USER_MODEL_PROVIDER").lower(), _text(given, "TAU_USER_MODEL")
@@ -158,3 +161,16 @@ def _number(given: Mapping[str, str], name: str) -> float | None:
     if not 0 <= number < 10**9:
         raise UsageError(f"the variable {name} must be a number from 0, such as 1.5, not {text!r}.")
     return number
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--instance-range", metavar="START:END", default=":", help="as a Python slice")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    start, end = (int(part) if part else None for part in config.option.instance_range.split(":"))
+    ids = {item: item.stash[SLOT].instance.id for item in items if SLOT in item.stash}
+    kept = set(list(dict.fromkeys(ids.values()))[start:end])
+    dropped = {item: id for item, id in ids.items() if id not in kept}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]

@@ -12,16 +12,21 @@ from typing import Any, BinaryIO
 import click
 import pytest
 
+from pytest_kbench.cli.merge import merge_runs
+from pytest_kbench.cli.original.benchmark import is_whole
 from pytest_kbench.cli.original.variables import OFFICIAL, read_variables
+from pytest_kbench.cli.output import write_output
 from pytest_kbench.plugin import ENGINE
 from pytest_kbench.project.launch import changed_variables, launch
 from pytest_kbench.providers.access import PROVIDERS, direct_access
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.reports.functions import gate_run, render_report
 from pytest_kbench.runs.selection import shard_of
 from pytest_kbench.runs.store import RunDirectory
+from pytest_kbench.system.files import write_json
 from pytest_kbench.system.scratch import scratch_folder
-from pytest_kbench.system.text import tail
+from pytest_kbench.system.text import printable, tail
 
 _PATH = click.Path(path_type=Path)
 
@@ -44,7 +49,6 @@ def _chosen() -> "Workflow":
 @click.option("--manifest", type=_PATH, help="Write the instances of each shard to this JSON file.")
 def plan(manifest: Path | None) -> None:
     """Check the inputs, and print the shard matrix as job outputs."""
-    from pytest_kbench.system.files import write_json
 
     outputs, shards = _chosen().plan()
     if manifest:
@@ -68,14 +72,9 @@ def shard(part: str, run_dir: Path) -> int:
 @click.option("--summary", type=click.File("ab"), help="Append the Markdown report to this file.")
 def merge(shards: Path, output: Path, summary: BinaryIO | None) -> int:
     """Merge the shards, and write the reports. Exits as the gate says, else with 2 if the run is not whole."""
-    from pytest_kbench.cli.merging import merge
-    from pytest_kbench.cli.original.benchmark_run import is_whole
-    from pytest_kbench.cli.output import write_output
-    from pytest_kbench.reports.functions import gate_run, render_report
-    from pytest_kbench.system.text import printable
 
     chosen = _chosen()
-    gaps = [gap for merged in merge([shards], output) for gap in merged.gaps]
+    gaps = [gap for merged in merge_runs([shards], output) for gap in merged.gaps]
     write_output(render_report([output], format="html"), output / "report.html")
     if summary:
         summary.writelines(render_report([output], format="markdown"))

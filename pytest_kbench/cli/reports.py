@@ -1,0 +1,119 @@
+"""`kbench report`"""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from pytest_kbench.cli.output import text_format, text_or_json, write_output
+from pytest_kbench.reports.analysis import analysis_blocks, analyze_trials, stored_trials
+from pytest_kbench.reports.blocks import one_line, terminal_text
+from pytest_kbench.reports.functions import (
+    Format,
+    TextFormat,
+    compare_runs,
+    gate_run,
+    make_baseline,
+    render_comparison,
+    render_report,
+    render_runs,
+    stored_runs,
+)
+from pytest_kbench.runs.store import DEFAULT_RUNS
+
+
+@click.command()
+@click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@text_format
+def runs(folder: Path | None, format: TextFormat) -> None:
+    """List runs with their commit and score, newest first.
+
+    FOLDER holds the runs, and is .kbench/runs by default.
+    """
+    write_output([render_runs(stored_runs(folder or DEFAULT_RUNS), format).encode()])
+
+
+_BY_SUFFIX: dict[str, Format] = {".md": "markdown", ".json": "json", ".html": "html", ".htm": "html"}
+
+
+@click.command()
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option(
+    "--format",
+    type=click.Choice(["terminal", "markdown", "json", "html"], case_sensitive=False),
+    help="By default what the name of the output file says, else terminal.",
+)
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+@click.option("--audit", type=click.Path(dir_okay=False, path_type=Path), help="Show this audit's floor.")
+def report(runs: tuple[str, ...], format: Format | None, output: Path | None, audit: Path | None) -> None:
+    """Report on stored runs, by default the latest.
+
+    RUN is a run directory, or its name in .kbench/runs. Later runs are compared with the first.
+    """
+    format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "terminal")
+    if format == "html" and output is None and sys.stdout.isatty():
+        raise click.UsageError("a page is not for the terminal. Add -o report.html.")
+    write_output(render_report(runs, format=format, audit=audit), output)
+    if output:
+        click.echo(f"Wrote {click.format_filename(output)}", err=True)
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="A B...")
+@text_format
+def compare(runs: tuple[str, ...], format: TextFormat) -> None:
+    """Compare runs with the first, instance by instance.
+
+    Each is a run directory, its name in .kbench/runs, or a baseline file.
+    """
+    write_output([render_comparison(compare_runs(runs), format).encode()])
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+def baseline(run: str | None, output: Path | None) -> None:
+    """Save a run as a small file to commit and gate on.
+
+    RUN is a run directory or its name in .kbench/runs, by default the latest.
+    """
+    text, notes = make_baseline(run)
+    write_output([text.encode()], output)
+    if output:
+        notes.append(f"Wrote {output}. Gate on it with --kbench-baseline={output}")
+    for note in notes:
+        click.echo(one_line(note), err=True)
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("--min-pass-rate", type=float, metavar="X", help="Fail below this pass rate, from 0 to 1.")
+@click.option("--baseline", metavar="RUN", help="Fail on a regression from this run or baseline file.")
+def gate(run: str | None, min_pass_rate: float | None, baseline: str | None) -> int:
+    """Gate a stored run: exit 0 passed, 1 failed, 10 undecided.
+
+    RUN is a run directory or its name in .kbench/runs, by default the latest.
+    """
+    decision = gate_run(run, min_pass_rate=min_pass_rate, baseline=baseline)
+    write_output(f"{line}\n".encode() for line in decision.lines)
+    return decision.exit_code
+
+
+@click.command()
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option(
+    "--trace-dir", type=click.Path(path_type=Path), help="A folder of runs, or of span files (.jsonl)."
+)
+@text_or_json
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+def analyze(runs: tuple[str, ...], trace_dir: Path | None, format: str, output: Path | None) -> None:
+    """Find the slow, costly, looping and failing trials of stored runs, by default the latest."""
+
+    analysis = analyze_trials(stored_trials(runs, trace_dir))
+    text = (
+        json.dumps(analysis, indent=2) + "\n"
+        if format == "json"
+        else terminal_text(analysis_blocks(analysis))
+    )
+    write_output([text.encode()], output)
