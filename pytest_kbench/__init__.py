@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "checks.registry": "CHECK_REGISTRY",
     "checks.work": "Unknown Work",
-    "engine.agent": "Agent AgentOutcome Judge",
+    "engine.python_tests": "Agent AgentOutcome Judge",
     "providers.scripted": "Call Fault ScriptedModel Shell",
     "records.benchmark": "Benchmark Dataset Instance Trial",
     "records.errors": "KbenchError TrialError UsageError",

@@ -14,7 +14,9 @@ import pytest
 from pytest_kbench import hookspecs
 
 if TYPE_CHECKING:
-    from pytest_kbench.engine.agent import Agent, Judge
+    from collections.abc import Generator
+
+    from pytest_kbench.engine.python_tests import Agent, Judge
     from pytest_kbench.engine.state import Engine
     from pytest_kbench.records.benchmark import Instance
 
@@ -52,7 +54,7 @@ OPTIONS = {
     "option": ("KEY=VALUE…", "a setting of one benchmark, harness or sandbox, such as tau.split=dev"),
 }
 
-ENGINE: pytest.StashKey[Engine] = pytest.StashKey()
+SESSION: pytest.StashKey[pytest.Session] = pytest.StashKey()
 STARTED: pytest.StashKey[float] = pytest.StashKey()
 
 
@@ -89,49 +91,52 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def engine(config: pytest.Config) -> Engine:
     """The engine of this process, started on first use."""
-    if ENGINE not in config.stash:
-        if sys.platform == "win32":
-            raise pytest.UsageError("kbench trials need Linux or macOS. On Windows, run them inside WSL.")
-        from pytest_kbench.engine.loading import load_engine
+    if sys.platform == "win32":
+        raise pytest.UsageError("kbench trials need Linux or macOS. On Windows, run them inside WSL.")
+    from pytest_kbench.engine.activation import engine_of
 
-        load_engine()
-        from pytest_kbench.engine.activation import activate
-
-        activate(config)
-    return config.stash[ENGINE]
+    return engine_of(config, OPTIONS, config.stash[STARTED])
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "kbench_harness" in metafunc.fixturenames:
-        from pytest_kbench.engine.collection import parametrize
+def _part(config: pytest.Config, name: str) -> Any:
+    engine(config)
+    return config.pluginmanager.getplugin(f"kbench-{name}")
 
-        parametrize(metafunc, engine(metafunc.config))
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    session.config.stash[SESSION] = session
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+    if "kbench_harness" not in metafunc.fixturenames:
+        return (yield)
+    with _part(metafunc.config, "collection").parametrizing(metafunc):
+        return (yield)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
+    from pytest_kbench.engine.private import open_channel
+
     node.workerinput["kbench_started"] = node.config.stash[STARTED]
-    # It brings the planned trials to the controller, which collects nothing. Its end stops the worker.
-    node.workerinput["kbench_channel"] = node.gateway.newchannel()
+    open_channel(node)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any) -> None:
-    channel = node.workerinput["kbench_channel"]
-    try:
-        plan = channel.receive(timeout=0)
-    except (channel.TimeoutError, EOFError):  # the worker found no use for the engine
-        return
-    from pytest_kbench.engine.activation import receive_plan
+    from pytest_kbench.engine.private import receive_from_worker
 
-    receive_plan(engine(node.config), plan)
+    # The controller collects nothing, so only a worker can tell whether there are trials.
+    if plan := receive_from_worker(node):
+        _part(node.config, "recorder").receive_plan(node.config.stash[SESSION], plan)
 
 
 @pytest.fixture
 def kbench_instance(request: pytest.FixtureRequest) -> Instance:
     """The instance of this trial."""
-    return engine(request.config).slot(request.node).instance
+    return engine(request.config).planned(request.node).instance
 
 
 @pytest.fixture
@@ -142,7 +147,7 @@ def kbench_harness(
 
     An override may return a harness's name or folder, a `Harness`, or a plain function, sync or async.
     """
-    from pytest_kbench.engine.agent import chosen_agent
+    from pytest_kbench.engine.python_tests import chosen_agent
 
     return chosen_agent(engine(request.config), getattr(request, "param", None))
 
@@ -168,7 +173,7 @@ def kbench_sandbox(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def kbench_judge(request: pytest.FixtureRequest) -> Judge:
     """`kbench_judge(outcome, criteria)` fails the test unless a model finds the criteria met."""
-    from pytest_kbench.engine.agent import Judge
+    from pytest_kbench.engine.python_tests import Judge
 
     return Judge(engine(request.config))
 

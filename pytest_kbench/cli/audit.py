@@ -10,7 +10,7 @@ import click
 import pytest
 
 from pytest_kbench.cli.arguments import passed_to_pytest
-from pytest_kbench.plugin import ENGINE
+from pytest_kbench.engine.state import ENGINE
 from pytest_kbench.project.launch import TrialOptions, launch, without_defaults
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError

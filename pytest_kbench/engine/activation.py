@@ -2,56 +2,54 @@
 
 import re
 import threading
+from collections.abc import Iterable
 
 import pytest
 
-from pytest_kbench.engine import catalog
+from pytest_kbench.engine import catalog, private
 from pytest_kbench.engine.catalog import merged
 from pytest_kbench.engine.collection import Collection
 from pytest_kbench.engine.config import given_options, parse_settings, refuse_rootdir_trap
 from pytest_kbench.engine.execution import Execution
-from pytest_kbench.engine.interrupts import INTERRUPTS, Controller, Interrupts, Worker
-from pytest_kbench.engine.plan import Plan
-from pytest_kbench.engine.state import Engine, usage_errors
-from pytest_kbench.plugin import ENGINE
+from pytest_kbench.engine.interrupts import INTERRUPTS, Interrupts, Worker
+from pytest_kbench.engine.python_tests import PythonTests
+from pytest_kbench.engine.recorder import Recorder
+from pytest_kbench.engine.resume import decode_remaining
+from pytest_kbench.engine.scheduling import Scheduling
+from pytest_kbench.engine.state import ENGINE, Engine, usage_errors
 from pytest_kbench.runs.store import RunDirectory
 
 _NODE_ID = re.compile(r"(?:\.\.?/)*(kbench/([^/:]+)::test_instance(?:\[.*\])?)", re.DOTALL)
 
 
-def activate(config: pytest.Config) -> None:
+def engine_of(config: pytest.Config, option_names: Iterable[str], started: float) -> Engine:
+    """The engine of this process, started on first use."""
+    if ENGINE not in config.stash:
+        _activate(config, list(option_names), started)
+    return config.stash[ENGINE]
+
+
+def _activate(config: pytest.Config, option_names: list[str], started: float) -> None:
+    private.check_versions()
     config.pluginmanager.register(_Builtins(), "kbench-builtins")
     with usage_errors():
         refuse_rootdir_trap(config)
-        engine = _engine_for(config)
+        engine = _engine_for(config, option_names, started)
     config.stash[ENGINE] = engine
     config.pluginmanager.register(Collection(engine), "kbench-collection")
+    config.pluginmanager.register(PythonTests(engine), "kbench-python-tests")
     config.pluginmanager.register(Execution(engine), "kbench-execution")
     config.add_cleanup(engine.models.close)
     if engine.settings.benchmarks and (engine.is_worker or config.getoption("dist", "no") == "load"):
-        from pytest_kbench.engine.scheduling import Scheduling
-
         config.pluginmanager.register(Scheduling(engine), "kbench-scheduling")
     if not engine.is_worker:
-        from pytest_kbench.engine.recorder import Recorder
-
-        engine.recorder = Recorder(engine)
-        config.pluginmanager.register(engine.recorder, "kbench-recorder")
-        config.pluginmanager.register(Controller(config), "kbench-controller")
-    interrupts = config.stash[INTERRUPTS] = Interrupts(is_worker=engine.is_worker)
+        config.pluginmanager.register(Recorder(engine), "kbench-recorder")
+    interrupts = config.stash[INTERRUPTS] = Interrupts(config, is_worker=engine.is_worker)
     config.pluginmanager.register(interrupts, "kbench-interrupts")
     if threading.current_thread() is threading.main_thread():
-        interrupts.install(config)
+        interrupts.install()
     if engine.is_worker:
         config.pluginmanager.register(Worker(config), "kbench-worker")
-
-
-def receive_plan(engine: Engine, text: str) -> None:
-    """Every worker sends the plan, and the first to arrive counts."""
-    assert engine.recorder
-    if not engine.recorder.has_plan:
-        engine.plan = Plan.from_json(text)
-        engine.recorder.begin()
 
 
 class _Builtins:
@@ -61,12 +59,12 @@ class _Builtins:
     pytest_kbench_sandboxes = staticmethod(pytest.hookimpl(trylast=True)(catalog.pytest_kbench_sandboxes))
 
 
-def _engine_for(config: pytest.Config) -> Engine:
-    given = given_options(config)
+def _engine_for(config: pytest.Config, option_names: list[str], started: float) -> Engine:
+    given = given_options(config, option_names)
     has_paths = config.args_source is pytest.Config.ArgsSource.ARGS
     if "resume" in given:
         stored = RunDirectory.open_all(given["resume"])[0].info.options
-        given = given_options(config, resumed=stored)
+        given = given_options(config, option_names, resumed=stored)
         if not has_paths and stored.get("tests"):
             config.args, has_paths = list(stored["tests"]), True
     named = [match for arg in config.args if (match := _NODE_ID.fullmatch(arg))]
@@ -77,12 +75,10 @@ def _engine_for(config: pytest.Config) -> Engine:
     if given["benchmark"] and not has_paths:
         config.args = []
     settings = parse_settings(given, config.rootpath, merged(config.hook.pytest_kbench_checks()))
-    engine = Engine(config, settings, given, [match[1] for match in named])
+    engine = Engine(config, settings, given, [match[1] for match in named], started)
     engine.catalog.check_option_owners()
     if settings.sandbox != "auto":
         engine.catalog.sandbox(settings.sandbox)
-    if remaining := getattr(config, "workerinput", {}).get("kbench_remaining"):
-        from pytest_kbench.engine.resume import decode_remaining
-
+    if remaining := private.worker_input(config).get("kbench_remaining"):
         engine.remaining = decode_remaining(remaining)
     return engine

@@ -1,19 +1,20 @@
 """Benchmarks, harnesses and sandboxes by name, each made once per process."""
 
+import contextlib
+import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_kbench.plugin import ENGINE
-from pytest_kbench.records.benchmark import Benchmark
+from pytest_kbench.records.benchmark import Benchmark, Requirement
 from pytest_kbench.records.errors import UsageError, choices
-from pytest_kbench.records.harness import Harness, HarnessInfo
-from pytest_kbench.records.sandbox import SandboxProvider
+from pytest_kbench.records.harness import Harness, HarnessInfo, Mode, SessionHarness, TaskHarness
+from pytest_kbench.records.sandbox import Sandbox, SandboxProvider, SandboxSpec
 from pytest_kbench.records.settings import Settings
 
 OTHER_OPTION_OWNERS = ("adapter", "container", "gateway", "judge", "kode", "price", "replay", "runner")
@@ -64,10 +65,58 @@ def merged(answers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {name: value for answer in reversed(list(answers)) for name, value in answer.items()}
 
 
+_PROTOCOLS = {
+    base
+    for protocol in (Benchmark, TaskHarness, SessionHarness, SandboxProvider, Sandbox)
+    for base in protocol.__mro__
+}
+_REQUIRED = {
+    "benchmark": ("load", "run"),
+    "harness": ("info",),
+    "sandbox": ("name", "isolation", "start"),
+    "started sandbox": ("workdir", "exec", "put", "get", "kill_processes"),
+}
+
+
+def _made_by(factory: Any, settings: Settings) -> Any:
+    """A factory that needs no settings need not take them."""
+    if isinstance(factory, type) and not any(  # a protocol's own `__init__` claims to take anything
+        "__init__" in vars(own) for own in factory.__mro__ if own not in _PROTOCOLS
+    ):
+        return factory()
+    return factory(settings) if inspect.signature(factory).parameters else factory()
+
+
+def _complete(kind: str, name: str, made: Any) -> Any:
+    """Refuse a plugin's object that lacks part of its protocol, before an agent gets the blame for it."""
+
+    def lacks(member: str) -> bool:
+        found = inspect.getattr_static(made, member, None)
+        inherited = any(found is vars(protocol).get(member) for protocol in _PROTOCOLS)
+        return not hasattr(made, member) if found is None else inherited
+
+    missing = [member for member in _REQUIRED[kind] if lacks(member)]
+    if kind == "harness" and not missing:
+        if not isinstance(made.info, HarnessInfo):
+            raise UsageError(f"the harness {name!r}: `info` must be a HarnessInfo.")
+        methods = ("run" if mode == "task" else "step" for mode in made.info.modes)
+        missing = [method for method in methods if lacks(method)]
+    if missing:
+        listed = ", ".join(f"`{member}`" for member in missing)
+        raise UsageError(
+            f"the {kind} {name!r} ({type(made).__name__}) lacks {listed}. Add what is missing: the "
+            "protocol's docstrings are the contract."
+        )
+    return made
+
+
 class Catalog:
-    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, import_env: Callable[[], Mapping[str, str]]
+    ) -> None:
         self._settings = settings
         self._config = config
+        self._import_env = import_env
         self._here = config.invocation_params.dir
         self._factories = {
             "benchmark": merged(config.hook.pytest_kbench_benchmarks()),
@@ -75,6 +124,13 @@ class Catalog:
             "sandbox": merged(config.hook.pytest_kbench_sandboxes()),
         }
         self._made: dict[tuple[str, str], Any] = {}
+        for kind, factories in self._factories.items():
+            for name, factory in factories.items():
+                if not (isinstance(factory, str) or callable(factory)):
+                    raise UsageError(
+                        f"a plugin gives a {type(factory).__name__} for the {kind} {name!r}. Give its class, "
+                        'a function that makes it, or "module:attribute".'
+                    )
 
     def names(self, kind: str) -> list[str]:
         return list(self._factories[kind])
@@ -121,8 +177,13 @@ class Catalog:
             if factory is None:
                 known = [*self._factories[kind], *also]
                 raise UsageError(f"--kbench-{kind}: unknown {kind} {name!r}. {choices(name, known, most=30)}")
-            factory = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
-            self._made[kind, name] = factory(self._settings)
+            try:
+                factory = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
+            except (ImportError, AttributeError, ValueError) as error:
+                raise UsageError(
+                    f"the {kind} {name!r} cannot be imported from {factory}: {error}."
+                ) from error
+            self._made[kind, name] = _complete(kind, name, _made_by(factory, self._settings))
         return self._made[kind, name]
 
     def _from_folder(self, path: Path) -> Any:
@@ -136,10 +197,11 @@ class Catalog:
     def _imported(self, name: str) -> object:
         from pytest_kbench.harnesses.function import environment
 
-        if str(self._settings.root) not in sys.path:
-            sys.path.append(str(self._settings.root))
+        if (root := str(self._settings.root)) not in sys.path:
+            sys.path.append(root)
+            self._config.add_cleanup(lambda: sys.path.remove(root) if root in sys.path else None)
         try:
-            with environment(self._config.stash[ENGINE].models.standing_env()):
+            with environment(self._import_env()):
                 return pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
             raise UsageError(f"--kbench-harness: cannot import {name}: {error}.") from error
@@ -149,9 +211,10 @@ class Catalog:
             raise UsageError(f"--kbench-harness: importing {name} raised {error!r}.") from error
 
     def _from_object(self, value: Any) -> Harness:
-        harness: Harness = value
         if isinstance(getattr(value, "info", None), HarnessInfo):
-            return value(self._settings) if isinstance(value, type) else harness
+            made = _made_by(value, self._settings) if isinstance(value, type) else value
+            harness: Harness = _complete("harness", value.info.name, made)
+            return harness
         if not callable(value):
             raise UsageError(
                 f"kbench_harness must be a name, a folder, a Harness or a function, not {type(value).__name__}."
@@ -159,3 +222,88 @@ class Catalog:
         from pytest_kbench.harnesses.function import FunctionHarness
 
         return FunctionHarness(value)
+
+
+_ENGINES = ("docker", "podman")
+
+
+class UnfitSandbox(UsageError):
+    """The chosen sandbox works, but not for this instance."""
+
+
+class Placement:
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog = catalog
+        self._settings = settings
+        self._problems: dict[str, str | None] = {}
+
+    def choose(
+        self, asked: str | SandboxProvider, requires: Requirement, harness: HarnessInfo, mode: Mode
+    ) -> SandboxProvider:
+        """A `UsageError` if there is none."""
+        if requires == "in_place" or harness.on_host:
+            provider = self._catalog.sandbox("local")
+        elif asked == "auto":
+            provider = self._automatic(requires, harness, mode)
+        else:
+            provider = (
+                self._catalog.sandbox(asked)
+                if isinstance(asked, str)
+                else _complete("sandbox", "custom", asked)
+            )
+            if problem := self._problem(provider):
+                raise UsageError(problem)
+        if provider.isolation == "none" and self._settings.network in ("model", "none"):
+            raise UsageError(
+                f"--kbench-network={self._settings.network} cannot be enforced on the host, where "
+                f"{harness.name} would run. Use bwrap, docker or podman, or leave the option out."
+            )
+        fits = {"root": provider.isolation != "none", "image": provider.isolation in ("container", "remote")}
+        if not fits.get(requires, True):
+            why = (
+                f"{harness.name} runs on the host" if harness.on_host else f"{provider.name} is no container"
+            )
+            able = "docker or podman" if requires == "image" else "docker, podman or bwrap"
+            raise UnfitSandbox(
+                f"the task needs its own file system, and {why}. Use --kbench-sandbox with {able}."
+            )
+        return provider
+
+    def _automatic(self, requires: Requirement, harness: HarnessInfo, mode: Mode) -> SandboxProvider:
+        names = ("bwrap", *_ENGINES) if requires == "nothing" else _ENGINES
+        for name in names:
+            if not self._problem(provider := self._catalog.sandbox(name)):
+                return provider
+        tried = "".join(f"\n  {name}: {self._problem(self._catalog.sandbox(name))}" for name in names)
+        if requires != "nothing":
+            other = (
+                " --kbench-sandbox=bwrap runs it on this machine's programs." if requires == "root" else ""
+            )
+            raise UsageError(f"the task declares an image, and no container engine works.{other}{tried}")
+        if harness.uses_model == "always" and mode == "task":
+            raise UsageError(
+                f"{harness.name} lets a model run commands, and no sandbox works here. Install one, or "
+                f"accept the risk with --kbench-sandbox=local.{tried}"
+            )
+        return self._catalog.sandbox("local")
+
+    def _problem(self, provider: SandboxProvider) -> str | None:
+        if provider.name not in self._problems:
+            try:
+                provider.check()
+                if not type(provider).__module__.startswith("pytest_kbench."):
+                    _try_out(provider)
+                self._problems[provider.name] = None
+            except UsageError as error:
+                self._problems[provider.name] = str(error)
+        return self._problems[provider.name]
+
+
+def _try_out(provider: SandboxProvider) -> None:
+    """Only a started sandbox shows what it lacks. One that cannot start without a task is left to the trials."""
+    with contextlib.ExitStack() as stack:
+        try:
+            sandbox = stack.enter_context(provider.start(SandboxSpec()))
+        except Exception:
+            return
+        _complete("started sandbox", provider.name, sandbox)

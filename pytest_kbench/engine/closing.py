@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_kbench.engine.plan import PYTHON
-from pytest_kbench.engine.state import Engine
+from pytest_kbench.engine.state import PYTHON, Engine
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result

@@ -1,17 +1,28 @@
 """Benchmark items without a test file, and the plan that collection ends in."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from pytest_kbench.engine.plan import PYTHON, Plan, PlannedRun, RunKey
-from pytest_kbench.engine.state import SLOT, Engine, Slot, usage_errors
+from pytest_kbench.engine import private, suite
+from pytest_kbench.engine.state import (
+    PLANNED,
+    PYTHON,
+    Engine,
+    Plan,
+    PlannedRun,
+    PlannedTrial,
+    RunKey,
+    usage_errors,
+)
 from pytest_kbench.records.benchmark import Dataset, Instance
-from pytest_kbench.records.errors import KbenchError, choices
+from pytest_kbench.records.errors import KbenchError, UsageError, choices
 from pytest_kbench.records.run import FIXTURE_HARNESS, by_instance
 from pytest_kbench.runs.selection import select, shard_of
 from pytest_kbench.system.files import case_twins, folder_name
@@ -21,11 +32,27 @@ _PYTEST_MARKERS = frozenset(
 )
 
 
-class BenchmarkModule(pytest.Module):
-    def _getobj(self) -> Any:  # the one non-public override
-        from pytest_kbench.engine import suite
+_NOT_TAGS = _PYTEST_MARKERS - {"skip", "xfail"}
+_OF_THE_RUN = frozenset({"kbench_harness", "kbench_model", "kbench_attempt"})
+"""Parameters that tell a test's trials apart. All others tell its instances apart."""
 
+
+class BenchmarkModule(private.ModuleInMemory):
+    @staticmethod
+    def module_object() -> object:
         return suite
+
+
+class _Identity(NamedTuple):
+    """What a test's parameters say about its trial."""
+
+    harness: str
+    """The name of its run's harness."""
+    choice: str | None
+    """What the catalog takes for that harness, if it is known before the fixture runs."""
+    variant: str
+    """pytest's id for its other parameters."""
+    own_fixtures: list[str]
 
 
 class _EmptyDir(pytest.Directory):
@@ -40,6 +67,52 @@ class Collection:
         self._engine = engine
         self._runs: dict[RunKey, PlannedRun] = {}
         self._marks: dict[str, pytest.MarkDecorator | None] = {}
+        self._identities: dict[tuple[str, str | None], _Identity] = {}
+        """By the test function's node id, and the id of its parameters."""
+
+    @contextlib.contextmanager
+    def parametrizing(self, metafunc: pytest.Metafunc) -> Iterator[None]:
+        """Around the other plugins' and the project's parametrization, to which it adds the matrix."""
+        parametrized = private.watch_ids(metafunc)
+        yield
+        if (own_fixtures := _parametrize(metafunc, self._engine)) is None:
+            return
+        function, calls = metafunc.definition.nodeid, parametrized()
+        is_overridden = bool(private.fixture_overrides(metafunc, "kbench_harness"))
+        choices = {
+            _harness_id(call.params, parts): call.params["kbench_harness"]
+            for call, parts in calls
+            if "kbench_harness" in call.params
+        }
+        with usage_errors():
+            harnesses = self._name_harnesses(choices, is_overridden)
+        if not calls:
+            self._identities[function, None] = _Identity(FIXTURE_HARNESS, None, "", own_fixtures)
+        for call, parts in calls:
+            name, choice = harnesses[_harness_id(call.params, parts)] if choices else (FIXTURE_HARNESS, None)
+            self._identities[function, call.id] = _Identity(
+                name, choice, _variant(call.params, parts), own_fixtures
+            )
+
+    def _name_harnesses(
+        self, choices: dict[str, Any], is_overridden: bool
+    ) -> dict[str, tuple[str, str | None]]:
+        """By each parameter's id. The id is the name, unless it merely spells a harness that has its own."""
+        named: dict[str, tuple[str, str | None]] = {}
+        for id, choice in choices.items():
+            text = os.fspath(choice) if isinstance(choice, str | os.PathLike) else None
+            try:
+                own_name = self._engine.catalog.harness(choice).info.name
+            except UsageError:
+                if text and not is_overridden:
+                    raise
+                named[id] = id, None  # the override makes something else of it, such as a prompt
+            else:
+                is_default = id == _plain_id(choice) or re.fullmatch(r"kbench_harness\d+", id)
+                is_escaped = id == _plain_id(own_name)
+                named[id] = own_name if is_default or is_escaped else id, text
+        times = Counter(name for name, _ in named.values())
+        return {id: (id if times[name] > 1 else name, text) for id, (name, text) in named.items()}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -66,6 +139,7 @@ class Collection:
         plan = self._engine.plan
         try:
             self._label(items)
+            _refuse_collisions(items)
             if not self._engine.settings.benchmarks:
                 self._select_python_tests(items)
         except KbenchError as error:
@@ -79,30 +153,34 @@ class Collection:
         engine = self._engine
         self._fill_plan(session.items, engine.plan)
         session.testscollected = len(session.items)
-        if workerinput := getattr(engine.config, "workerinput", None):  # each, since any one may be killed
-            workerinput["kbench_channel"].send(engine.plan.to_json())
+        if engine.is_worker:  # each, since any one may be killed
+            private.send_to_controller(engine.config, engine.plan.to_json())
 
     def _label(self, items: Sequence[pytest.Item]) -> None:
-        """Give each trial its slot and its markers."""
+        """Give each trial its place in a run, and its markers."""
         sizes: dict[RunKey, set[str]] = {}
         untimed = pytest.mark.timeout(0) if self._engine.config.pluginmanager.hasplugin("timeout") else None
         for item in items:
-            function = item.nodeid.removesuffix(item.name) + getattr(item, "originalname", item.name)
-            own_fixtures = self._engine.own_fixtures.get(function)
-            if own_fixtures is None:
+            if not isinstance(item, pytest.Function) or item.parent is None:
                 continue
-            params = item.callspec.params if hasattr(item, "callspec") else {}
+            callspec = getattr(item, "callspec", None)
+            function = f"{item.parent.nodeid}::{item.originalname}"
+            identity = self._identities.get((function, callspec and callspec.id))
+            if identity is None:
+                continue
+            params = callspec.params if callspec else {}
             benchmark = item.parent.name if isinstance(item.parent, BenchmarkModule) else PYTHON
-            run = self._run_for(benchmark, params, own_fixtures)
+            run = self._run_for(RunKey(benchmark, identity.harness, params.get("kbench_model")), identity)
             if benchmark == PYTHON:
-                from pytest_kbench.engine.python_tests import instance_of
-
-                instance: Instance = instance_of(item, run)
+                tags = tuple(sorted({mark.name for mark in item.iter_markers()} - _NOT_TAGS))
+                instance = Instance(
+                    id=f"{function}[{identity.variant}]" if identity.variant else function, tags=tags
+                )
             else:
                 instance = params["kbench_instance"]
                 if untimed:  # we own the limit; a project's short default would kill every trial
                     item.add_marker(untimed)
-            item.stash[SLOT] = Slot(run, instance, params.get("kbench_attempt", 1))
+            item.stash[PLANNED] = PlannedTrial(run, instance, params.get("kbench_attempt", 1))
             sizes.setdefault(run.key, set()).add(instance.id)
             labels = {
                 **instance.labels,
@@ -117,15 +195,11 @@ class Collection:
         for key, ids in sizes.items():
             self._runs[key].size = len(ids)
 
-    def _run_for(self, benchmark: str, params: dict[str, Any], own_fixtures: list[str]) -> PlannedRun:
-        choice = params.get("kbench_harness")
-        name = FIXTURE_HARNESS if choice is None else self._engine.catalog.harness(choice).info.name
-        key = RunKey(benchmark, name, params.get("kbench_model"))
+    def _run_for(self, key: RunKey, identity: _Identity) -> PlannedRun:
         if key not in self._runs:
-            text = os.fspath(choice) if isinstance(choice, str | os.PathLike) else None
-            dataset = self._engine.datasets.get(benchmark)
+            dataset = self._engine.datasets.get(key.benchmark)
             twins = case_twins(instance.id for instance in dataset.instances) if dataset else ()
-            self._runs[key] = PlannedRun(key, text, own_fixtures, case_twins=twins)
+            self._runs[key] = PlannedRun(key, identity.choice, identity.own_fixtures, case_twins=twins)
         return self._runs[key]
 
     def _mark(self, word: str) -> pytest.MarkDecorator | None:
@@ -139,11 +213,17 @@ class Collection:
         return self._marks[word]
 
     def _select_python_tests(self, items: list[pytest.Item]) -> None:
-        tests = {slot.instance.id: slot.instance for item in items if (slot := item.stash.get(SLOT, None))}
+        tests = {
+            planned.instance.id: planned.instance
+            for item in items
+            if (planned := item.stash.get(PLANNED, None))
+        }
         if tests:
             dataset = Dataset(name="tests", kind="path", instances=list(tests.values()))
             ids = {instance.id for instance in select({PYTHON: dataset}, self._engine.settings)[PYTHON]}
-            self._keep(items, lambda item: SLOT not in item.stash or item.stash[SLOT].instance.id in ids)
+            self._keep(
+                items, lambda item: PLANNED not in item.stash or item.stash[PLANNED].instance.id in ids
+            )
 
     def _keep_named(self, items: list[pytest.Item], plan: Plan) -> None:
         named = set(self._engine.node_ids)
@@ -163,8 +243,8 @@ class Collection:
         engine = self._engine
         wanted: dict[RunKey, set[tuple[str, int]]] = {}
         for item in items:
-            if slot := item.stash.get(SLOT, None):
-                wanted.setdefault(slot.run.key, set()).add((slot.instance.id, slot.attempt))
+            if planned := item.stash.get(PLANNED, None):
+                wanted.setdefault(planned.run.key, set()).add((planned.instance.id, planned.attempt))
         for key in sorted(wanted, key=list(self._runs).index):
             run = self._runs[key]
             if engine.remaining is not None:
@@ -200,19 +280,60 @@ def _subfolder(key: RunKey, among: Iterable[RunKey]) -> str:
 
 
 def _claim(wanted: dict[RunKey, set[tuple[str, int]]], item: pytest.Item) -> bool:
-    """Each trial goes to its first item alone, so that a repeat plugin cannot add tries."""
-    slot = item.stash.get(SLOT, None)
-    if slot is None:
+    """Each trial goes to its first item alone, so that a test that is collected twice gets no more tries."""
+    planned = item.stash.get(PLANNED, None)
+    if planned is None:
         return True
-    trial = slot.instance.id, slot.attempt
-    if trial not in wanted[slot.run.key]:
+    trial = planned.instance.id, planned.attempt
+    if trial not in wanted[planned.run.key]:
         return False
-    wanted[slot.run.key].remove(trial)
-    slot.run.trials[item.nodeid] = trial
+    wanted[planned.run.key].remove(trial)
+    planned.run.trials[item.nodeid] = trial
     return True
 
 
-def parametrize(metafunc: pytest.Metafunc, engine: Engine) -> None:
+def _refuse_collisions(items: Iterable[pytest.Item]) -> None:
+    first: dict[object, str] = {}
+    for item in items:
+        planned = item.stash.get(PLANNED, None)
+        if planned is None or "__pytest_repeat_step_number" in getattr(item, "fixturenames", ()):
+            continue  # pytest-repeat's copies are deselected: they would turn one try into several
+        other = first.setdefault((planned.run.key, planned.instance.id, planned.attempt), item.nodeid)
+        if other != item.nodeid:
+            raise UsageError(
+                f"{other} and {item.nodeid} would both be attempt {planned.attempt} of {planned.instance.id} "
+                "in one run. Give their parameters distinct values or ids."
+            )
+
+
+def _plain_id(value: object) -> str | None:
+    """pytest's id for a value, unless that is made of the argument's name and a number."""
+    if isinstance(value, str):
+        return value.encode("unicode_escape").decode()
+    return str(value) if value is None or isinstance(value, int | float) else getattr(value, "__name__", None)
+
+
+def _harness_id(params: dict[str, Any], parts: private.IdParts) -> str:
+    """Where one `parametrize` call gives the harness and more, its id is not the harness's."""
+    choice = params["kbench_harness"]
+    info = getattr(choice, "info", None)
+    return parts.get(("kbench_harness",)) or _plain_id(choice) or str(getattr(info, "name", choice))
+
+
+def _variant(params: dict[str, Any], parts: private.IdParts) -> str:
+    """The test's id without harness, model and attempt, so that it is the same in every run."""
+    kept = []
+    for names, part in parts.items():
+        others = [name for name in names if name not in _OF_THE_RUN]
+        if others and part is not None:
+            plain = {name: _plain_id(params[name]) or name for name in names}
+            is_shared = len(others) < len(names) and part == "-".join(plain.values())
+            kept.append("-".join(plain[name] for name in others) if is_shared else part)
+    return "-".join(kept)
+
+
+def _parametrize(metafunc: pytest.Metafunc, engine: Engine) -> list[str] | None:
+    """Returns our fixtures that the project overrides, or None if the test makes no trial."""
     settings, module = engine.settings, metafunc.definition.parent
     harnesses: Sequence[str] = settings.harnesses
     repeatable = True
@@ -227,7 +348,7 @@ def parametrize(metafunc: pytest.Metafunc, engine: Engine) -> None:
         repeatable = benchmark.repeatable
     if sources["harness"] == "options":
         if not harnesses:
-            return  # no trial: the fixture says how to set a harness
+            return None  # no trial: the fixture says how to set a harness
         with usage_errors():
             names = [engine.catalog.harness(choice).info.name for choice in harnesses]
         metafunc.parametrize("kbench_harness", harnesses, indirect=True, ids=names)
@@ -239,8 +360,7 @@ def parametrize(metafunc: pytest.Metafunc, engine: Engine) -> None:
     if settings.attempts > 1 and repeatable and sources["attempt"] == "options":
         attempts = range(1, settings.attempts + 1)
         metafunc.parametrize("kbench_attempt", attempts, indirect=True, ids=[f"attempt{n}" for n in attempts])
-    own = [f"kbench_{name}" for name, source in sources.items() if source == "project"]
-    engine.own_fixtures[metafunc.definition.nodeid] = own
+    return [f"kbench_{name}" for name, source in sources.items() if source == "project"]
 
 
 def _source(metafunc: pytest.Metafunc, fixture: str) -> Literal["options", "project"]:
@@ -249,9 +369,7 @@ def _source(metafunc: pytest.Metafunc, fixture: str) -> Literal["options", "proj
         names: Any = mark.args[0] if mark.args else mark.kwargs["argnames"]
         if fixture in (names.replace(",", " ").split() if isinstance(names, str) else names):
             return "project"
-    # pytest has no public way to see which definition of a fixture a test will get.
-    definitions = metafunc._arg2fixturedefs.get(fixture) or ()
-    for override in reversed(definitions[1:]):
+    for override in private.fixture_overrides(metafunc, fixture):
         if override.params is not None or fixture not in override.argnames:
             return "project"
     return "options"

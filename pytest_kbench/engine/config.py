@@ -4,13 +4,12 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_kbench.plugin import OPTIONS
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.secrets import is_secret_name, secrets_in, without_password
@@ -25,11 +24,13 @@ def flag(name: str) -> str:
     return f"--kbench-{name.replace('_', '-')}"
 
 
-def given_options(config: pytest.Config, *, resumed: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def given_options(
+    config: pytest.Config, names: Iterable[str], *, resumed: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Each option's text: from the command line, else the resumed run, else the ini file."""
     given = {}
     has_paths = config.args_source is pytest.Config.ArgsSource.ARGS
-    for name in OPTIONS:
+    for name in names:
         value, base = config.getoption(f"kbench_{name}"), config.invocation_params.dir
         if value is None and resumed is not None and name not in _NOT_REPEATED:
             value = resumed.get(name)

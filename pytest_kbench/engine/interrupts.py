@@ -3,15 +3,14 @@
 import contextlib
 import os
 import signal
-import threading
 import time
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from pytest_kbench.engine.state import SLOT
+from pytest_kbench.engine import private
+from pytest_kbench.engine.state import PLANNED
 from pytest_kbench.runs.store import worker_lock
 
 _ECHO_S = 1
@@ -23,7 +22,8 @@ INTERRUPTS: pytest.StashKey["Interrupts"] = pytest.StashKey()
 
 
 class Interrupts:
-    def __init__(self, *, is_worker: bool) -> None:
+    def __init__(self, config: pytest.Config, *, is_worker: bool) -> None:
+        self._config = config
         self._deaf_for_s = _WORKER_CLEANUP_S if is_worker else _ECHO_S
         self._received_at: float | None = None
         self._held = False
@@ -33,7 +33,7 @@ class Interrupts:
     def received(self) -> bool:
         return self._received_at is not None
 
-    def install(self, config: pytest.Config) -> None:
+    def install(self) -> None:
         """By default SIGTERM skips all cleanup, which would leave agents running."""
         numbers = [signal.SIGTERM]
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -44,7 +44,7 @@ class Interrupts:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-        config.add_cleanup(restore)
+        self._config.add_cleanup(restore)
 
     def hold_until_reported(self) -> None:
         """For a trial that has ended. If it ended by swallowing an interrupt, it has no verdict."""
@@ -65,7 +65,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def pytest_runtest_makereport(self, item: pytest.Item) -> None:
-        if SLOT not in item.stash:  # an ordinary test may send itself a signal, and catch it
+        if PLANNED not in item.stash:  # an ordinary test may send itself a signal, and catch it
             self._received_at = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -80,6 +80,7 @@ class Interrupts:
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
         self._ending = True
+        private.stop_workers(self._config)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -87,12 +88,6 @@ class Interrupts:
         yield
         if self.received:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
-
-
-# Left to xdist, they would go on for five seconds, spending money on results that nobody stores.
-
-
-_CLEANUP_S = 8
 
 
 class Worker:
@@ -104,46 +99,17 @@ class Worker:
         self._joined: set[str] = set()
         self._controller = os.getppid()
         self._working = True
-        config.workerinput["kbench_channel"].setcallback(self._stop, endmarker=None)  # type: ignore[attr-defined]
-
-    def _stop(self, _: None) -> None:
-        if self._working:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        private.terminate_with_controller(config, lambda: self._working)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        slot = item.stash.get(SLOT, None)
-        if slot and slot.run.folder not in self._joined and not item.config.option.setuponly:
-            self._locks.enter_context(worker_lock(Path(slot.run.folder)))
-            self._joined.add(slot.run.folder)
+        planned = item.stash.get(PLANNED, None)
+        if planned and planned.run.folder not in self._joined and not item.config.option.setuponly:
+            self._locks.enter_context(worker_lock(Path(planned.run.folder)))
+            self._joined.add(planned.run.folder)
             if os.getppid() != self._controller:  # a resume may have come before our lock
                 raise KeyboardInterrupt
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         self._working = False
-
-
-class Controller:
-    """The plugin of the controller."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-
-    def pytest_keyboard_interrupt(self) -> None:
-        dsession: Any = self._config.pluginmanager.getplugin("dsession")
-        if dsession is None or dsession.sched is None:
-            return
-        for node in dsession.sched.nodes:
-            with contextlib.suppress(OSError):
-                node.workerinput["kbench_channel"].close()
-        deadline = time.monotonic() + _CLEANUP_S
-        with contextlib.suppress(KeyboardInterrupt):  # a second one ends the wait
-            for node in dsession.sched.nodes:
-                with contextlib.suppress(OSError, EOFError, node.channel.RemoteError):
-                    node.channel.waitclose(max(deadline - time.monotonic(), 0))
-        for name, arguments in list(
-            dsession.queue.queue
-        ):  # not `get`: the interrupt may have left its lock held
-            if name == "testreport":
-                dsession.worker_testreport(**arguments)

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest_kbench
+from pytest_kbench.engine.catalog import UnfitSandbox
 from pytest_kbench.engine.config import repeatable_options
-from pytest_kbench.engine.placement import Misfit
-from pytest_kbench.engine.plan import PYTHON, PlannedRun
-from pytest_kbench.engine.state import Engine
+from pytest_kbench.engine.state import PYTHON, Engine, PlannedRun
 from pytest_kbench.harnesses.stored import Stored
 from pytest_kbench.records.benchmark import Dataset, Instance, Requirement
 from pytest_kbench.records.errors import TrialError, UsageError
@@ -125,7 +124,7 @@ class Preflight:
                     self._engine.settings.sandbox, requires, harness, mode
                 )
                 providers[provider.name] = provider
-            except Misfit as misfit:
+            except UnfitSandbox as misfit:
                 misfits.append(misfit)
         if not providers:
             raise UsageError(f"{name}: {misfits[0]}")

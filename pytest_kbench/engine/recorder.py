@@ -6,16 +6,15 @@ import json
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
-from pytest_kbench.engine import resume
-from pytest_kbench.engine.closing import Ending, close_runs
-from pytest_kbench.engine.plan import PlannedRun
+from pytest_kbench.engine import private, resume
+from pytest_kbench.engine.closing import Ending, Gates, close_runs
 from pytest_kbench.engine.preflight import Preflight, refuse_bad_plan, refuse_bad_selection
 from pytest_kbench.engine.scheduling import Durations
-from pytest_kbench.engine.state import Engine, usage_errors
+from pytest_kbench.engine.state import Engine, Plan, PlannedRun, usage_errors
 from pytest_kbench.engine.terminal import Terminal
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
@@ -24,9 +23,6 @@ from pytest_kbench.records.result import Result
 from pytest_kbench.runs.store import RunDirectory, refuse_half_begun, refuse_used, reserve
 from pytest_kbench.system.scratch import sweep
 from pytest_kbench.system.text import tail
-
-if TYPE_CHECKING:
-    from pytest_kbench.engine.closing import Gates
 
 PROVIDER_ERRORS_TO_STOP = 5
 """In a row. By then the key or the provider is down, and the rest would fail too."""
@@ -50,7 +46,6 @@ class Recorder:
         self._trial_ids: frozenset[str] = frozenset()
         self._gates: Gates | None = None
         self._session: pytest.Session | None = None
-        self.has_plan = False
         self._begun = False
         self._stopped: str | None = None
         self._other_failure = False
@@ -82,15 +77,20 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
-        self._session = session
         yield
         if not session.testsfailed or session.config.option.continue_on_collection_errors:
-            self.begin()
+            self._begin(session)
 
-    def begin(self) -> None:
+    def receive_plan(self, session: pytest.Session, text: str) -> None:
+        """Every worker sends the plan, and the first to arrive counts."""
+        if self._session is None:
+            self._engine.plan = Plan.from_json(text)
+            self._begin(session)
+
+    def _begin(self, session: pytest.Session) -> None:
         """The plan is known: check it, and open its run directories."""
         engine = self._engine
-        self.has_plan = True
+        self._session = session
         with usage_errors():
             refuse_bad_plan(engine)
             self._terminal.warn(each for dataset in engine.datasets.values() for each in dataset.warnings)
@@ -99,8 +99,6 @@ class Recorder:
                 return
             settings = engine.settings
             if settings.min_pass_rate is not None or settings.baseline or settings.stop_early:
-                from pytest_kbench.engine.closing import Gates
-
                 # Stopping early would leave ordinary tests unrun.
                 stop_early = settings.stop_early and not engine.plan.ordinary_tests
                 self._gates = Gates(dataclasses.replace(settings, stop_early=stop_early))
@@ -156,6 +154,7 @@ class Recorder:
     def pytest_handlecrashitem(self, report: pytest.TestReport) -> None:
         if report.nodeid in self._trial_ids:
             report.when = "setup"  # an error, not a failure of the agent
+            report.kbench = json.dumps({"crashed": True})  # type: ignore[attr-defined]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
@@ -166,6 +165,8 @@ class Recorder:
 
     def _receive(self, report: pytest.TestReport) -> None:
         payload = json.loads(report.__dict__.pop("kbench", "{}"))  # pytest keeps reports to the end
+        if payload.get("error_in_body") or "crashed" in payload:
+            self._terminal.show_as_error(report)
         if report.failed and (report.nodeid not in self._trial_ids or report.when == "teardown"):
             self._other_failure = True
         planned = self._awaited.get(report.nodeid)
@@ -178,14 +179,14 @@ class Recorder:
             if result.scored or str(report.outcome) != "rerun":
                 self._store(report.nodeid, planned, result)
         elif report.failed or report.skipped:
-            self._store(report.nodeid, planned, self._without_trial(report, planned))
+            self._store(report.nodeid, planned, self._without_trial(report, planned, "crashed" in payload))
 
-    def _without_trial(self, report: pytest.TestReport, planned: PlannedRun) -> Result:
+    def _without_trial(self, report: pytest.TestReport, planned: PlannedRun, crashed: bool) -> Result:
         """The result of an item whose worker died, whose fixture failed, or that a marker skipped."""
         info = self._runs[planned.folder].directory.info
         instance_id, attempt = planned.trials[report.nodeid]
         text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-        kind = "skipped" if report.skipped else "worker_crash" if "crashed while" in text else "setup_failed"
+        kind = "skipped" if report.skipped else "worker_crash" if crashed else "setup_failed"
         return Result(
             benchmark=info.benchmark,
             harness=info.harness,
@@ -228,8 +229,8 @@ class Recorder:
 
     def _stop(self, reason: str) -> None:
         self._stopped = self._stopped or reason
-        loop = self._engine.config.pluginmanager.getplugin("dsession") or self._session
-        loop.shouldstop = f"kbench stopped: {self._stopped}"  # type: ignore[union-attr]
+        assert self._session
+        private.stop_session(self._session, f"kbench stopped: {self._stopped}")
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from pytest_kbench.engine.plan import RunKey
+from pytest_kbench.engine.state import RunKey
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Flag, Result
 from pytest_kbench.records.run import RunInfo

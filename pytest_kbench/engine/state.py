@@ -1,21 +1,21 @@
 """What one pytest process knows about the evals that it was asked for."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_kbench.engine.catalog import Catalog
-from pytest_kbench.engine.placement import Placement
-from pytest_kbench.engine.plan import Plan, PlannedRun, RunKey
+from pytest_kbench.engine import private
+from pytest_kbench.engine.catalog import Catalog, Placement
 from pytest_kbench.gateway.models import Models
-from pytest_kbench.plugin import STARTED
 from pytest_kbench.providers.access import dotenv_variables
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.benchmark import Dataset, Instance
@@ -26,13 +26,54 @@ from pytest_kbench.runs.store import DEFAULT_RUNS, trial_path
 from pytest_kbench.system.files import cache_dir, samples_dir
 from pytest_kbench.system.secrets import Redactor, secrets_in
 
-if TYPE_CHECKING:
-    from pytest_kbench.engine.python_tests import PythonTrial
-    from pytest_kbench.engine.recorder import Recorder
+PYTHON = "python"
+"""The benchmark of ordinary tests that take `kbench_harness`."""
+
+
+class RunKey(NamedTuple):
+    benchmark: str
+    harness: str
+    model: str | None
+
+
+@dataclass
+class PlannedRun:
+    key: RunKey
+    harness: str | None
+    """What the catalog takes for it. None if a fixture supplies it, so that only a worker can know."""
+    own_fixtures: list[str]
+    """Our fixtures that the project overrides."""
+    size: int = 0
+    """Instances before `-k` and the like."""
+    folder: str = ""
+    case_twins: Sequence[str] = ()
+    unsharded: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    trials: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """Instance id and attempt, by node id."""
+
+
+@dataclass
+class Plan:
+    runs: list[PlannedRun] = field(default_factory=list)
+    problem: str | None = None
+    """A usage error found while collecting."""
+    ordinary_tests: int = 0
+
+    def to_json(self) -> str:
+        runs = [{f.name: getattr(run, f.name) for f in dataclasses.fields(run)} for run in self.runs]
+        return json.dumps([runs, self.problem, self.ordinary_tests])
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        runs, problem, ordinary_tests = json.loads(text)
+        for run in runs:
+            run["key"] = RunKey(*run["key"])
+            run["trials"] = {node: tuple(trial) for node, trial in run["trials"].items()}
+        return cls([PlannedRun(**run) for run in runs], problem, ordinary_tests)
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class PlannedTrial:
     """An item's place in a run."""
 
     run: PlannedRun
@@ -44,7 +85,7 @@ class Slot:
         return Path(self.run.folder, trial_path(self.instance.id, self.attempt, self.run.case_twins))
 
 
-SLOT: pytest.StashKey[Slot] = pytest.StashKey()
+PLANNED: pytest.StashKey[PlannedTrial] = pytest.StashKey()
 
 
 @contextlib.contextmanager
@@ -58,18 +99,23 @@ def usage_errors() -> Iterator[None]:
 
 class Engine:
     def __init__(
-        self, config: pytest.Config, settings: Settings, given: Mapping[str, Any], node_ids: Sequence[str]
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        given: Mapping[str, Any],
+        node_ids: Sequence[str],
+        started: float,
     ) -> None:
         self.config = config
         self.settings = settings
         self.given = given
         self.node_ids = node_ids
         """Trials that were named as arguments."""
-        self.is_worker = hasattr(config, "workerinput")
-        self.catalog = Catalog(config, settings)
-        self.placement = Placement(self.catalog, settings)
+        self.is_worker = bool(private.worker_input(config))
         self.models = Models(settings)
-        self.started_at = timestamp(datetime.fromtimestamp(config.stash[STARTED], UTC))
+        self.catalog = Catalog(config, settings, self.models.standing_env)
+        self.placement = Placement(self.catalog, settings)
+        self.started_at = timestamp(datetime.fromtimestamp(started, UTC))
         folder = settings.resume or settings.run_dir
         stamp = self.started_at.replace(":", "-").replace(".", "-")
         self.run_id = settings.run_id or (folder.name if folder else f"run-{stamp}")
@@ -77,14 +123,10 @@ class Engine:
         """Holds the run, or a subfolder for each of several."""
         self.remaining: dict[RunKey, tuple[str, set[tuple[str, int]]]] | None = None
         """On resume: each run's folder, and the trials left to do."""
-        self.own_fixtures: dict[str, list[str]] = {}
-        """For each test function that makes trials, by node id: our fixtures that the project overrides."""
         self.plan = Plan()
         self.checked_late: set[tuple[str, str | None, str]] = set()
         self.unready: TrialError | None = None
         """What preflight found missing for an ungraded run, which records it as its result."""
-        self.recorder: Recorder | None = None
-        self.python_trial: PythonTrial | None = None
         self.redactor = Redactor()
         sources = [os.environ, settings.env, {"URL": settings.base_url or ""}]
         with contextlib.suppress(UsageError):  # whatever needs the file refuses it
@@ -114,7 +156,10 @@ class Engine:
         paths += filter(None, (self.settings.record, self.settings.replay, self.settings.baseline))
         return tuple(dict.fromkeys(path.resolve() for path in paths))
 
-    def slot(self, item: pytest.Item) -> Slot:
-        if SLOT not in item.stash:
+    def planned(self, item: pytest.Item) -> PlannedTrial:
+        if PLANNED not in item.stash:
             raise UsageError(f"{item.nodeid} is not a trial: it does not take the kbench_harness fixture.")
-        return item.stash[SLOT]
+        return item.stash[PLANNED]
+
+
+ENGINE: pytest.StashKey[Engine] = pytest.StashKey()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_kbench.engine.agent import Agent
-from pytest_kbench.engine.execution import run_item
+from pytest_kbench.engine.execution import run_benchmark_item
+from pytest_kbench.engine.python_tests import Agent
 from pytest_kbench.records.benchmark import Instance
 from pytest_kbench.records.sandbox import SandboxProvider
 
@@ -16,4 +16,4 @@ def test_instance(
     kbench_attempt: int,
     kbench_sandbox: str | SandboxProvider,
 ) -> None:
-    run_item(request.node, kbench_instance, kbench_harness.harness, kbench_model, kbench_sandbox)
+    run_benchmark_item(request.node, kbench_harness.harness)

@@ -77,10 +77,18 @@ class Terminal:
             self._logging = False
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_report_teststatus(self) -> Generator[None, tuple[str, str, object], tuple[str, str, object]]:
+    def pytest_report_teststatus(
+        self, report: pytest.TestReport
+    ) -> Generator[None, tuple[str, str, object], tuple[str, str, object]]:
         """Our line for each trial stands in for pytest's dot."""
         status = yield
+        if getattr(report, "kbench_error", False):
+            status = "error", "E", "ERROR"
         return (status[0], "", "") if self._own_lines and self._logging else status
+
+    def show_as_error(self, report: pytest.TestReport) -> None:
+        """For a report that was logged as one of the setup, so that JUnit counts an error and no failure."""
+        report.when, report.kbench_error = "call", True  # type: ignore[attr-defined]
 
     def progress(self, run: RunDirectory, result: Result) -> None:
         self._done += 1

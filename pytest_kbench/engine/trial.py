@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from pytest_kbench.engine.placement import Misfit
-from pytest_kbench.engine.state import Engine, Slot
+from pytest_kbench.engine.catalog import UnfitSandbox
+from pytest_kbench.engine.state import Engine, PlannedTrial
 from pytest_kbench.gateway.models import TrialModels
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError, UsageError
@@ -42,21 +42,21 @@ class RunningTrial:
     def __init__(
         self,
         engine: Engine,
-        slot: Slot,
+        planned: PlannedTrial,
         harness: Harness,
         model: str | None,
         sandbox: str | SandboxProvider,
         mode: Mode,
     ) -> None:
         self.settings = engine.settings
-        self.benchmark = slot.run.key.benchmark
-        self.instance = slot.instance
-        self.instance_id = slot.instance.id
-        self.attempt = slot.attempt
+        self.benchmark = planned.run.key.benchmark
+        self.instance = planned.instance
+        self.instance_id = planned.instance.id
+        self.attempt = planned.attempt
         self.harness = harness.info
         self.model = model
-        self.run_dir = Path(slot.run.folder)
-        self.files = TrialFolder(self.run_dir, slot.folder, engine.redactor.copy())
+        self.run_dir = Path(planned.run.folder)
+        self.files = TrialFolder(self.run_dir, planned.folder, engine.redactor.copy())
         self.started_at = timestamp()
         self.began = time.monotonic()
         self.agent_s = 0.0
@@ -67,9 +67,9 @@ class RunningTrial:
         """Set once a sandbox is chosen."""
         self.in_place = False
         self._engine = engine
-        self._checked_late = bool(slot.run.own_fixtures)
-        self._key = slot.run.key
-        self._agent = harness
+        self._checked_late = bool(planned.run.own_fixtures)
+        self._key = planned.run.key
+        self.agent = harness
         self._asked = sandbox
         self._mode: Mode = mode
         self._sandbox: Sandbox | None = None
@@ -97,7 +97,7 @@ class RunningTrial:
             key = self.harness.name, self.model, self.isolation
             if key not in engine.checked_late:
                 engine.models.check(self.harness, self.model, self.isolation, ())
-                self._agent.probe(self.isolation)
+                self.agent.probe(self.isolation)
                 engine.checked_late.add(key)
         except UsageError as error:
             raise NotStarted(str(error)) from error
@@ -151,7 +151,7 @@ class RunningTrial:
 
     @contextlib.contextmanager
     def agent_sandbox(self, spec: SandboxSpec) -> Iterator[Sandbox]:
-        needs = self._agent.needs(self.isolation)
+        needs = self.agent.needs(self.isolation)
         network = {None: spec.agent_network, "all": PUBLIC}.get(self.settings.network, OFFLINE)
         spec = dataclasses.replace(
             spec,
@@ -180,7 +180,7 @@ class RunningTrial:
         if not self.harness.reads_answers:
             task = dataclasses.replace(task, solve=None)
         began, position = timestamp(), len(self.events)
-        outcome = self._call(lambda: cast(TaskHarness, self._agent).run(task, self), task.timeout_s)
+        outcome = self._call(lambda: cast(TaskHarness, self.agent).run(task, self), task.timeout_s)
         if outcome.trace and not any(
             event.role == "user" for event in outcome.trace
         ):  # reports show the task
@@ -193,7 +193,7 @@ class RunningTrial:
     def step_agent(self, turn: Turn) -> Outcome:
         if not self.harness.reads_answers:
             turn = dataclasses.replace(turn, solve=None)
-        return self._call(lambda: cast(SessionHarness, self._agent).step(turn, self), turn.timeout_s)
+        return self._call(lambda: cast(SessionHarness, self.agent).step(turn, self), turn.timeout_s)
 
     def _call(self, agent: Callable[[], Outcome], timeout_s: float) -> Outcome:
         assert self._link
@@ -227,7 +227,7 @@ class RunningTrial:
                 self.provider = self._engine.placement.choose(
                     self._asked, self.instance.requires, self.harness, self._mode
                 )
-            except Misfit as error:
+            except UnfitSandbox as error:
                 raise _unsupported(str(error)) from error
         return self.provider
 

@@ -15,8 +15,8 @@ from typing import TypeVar
 import pytest
 
 from pytest_kbench.checks.judge import judge_model
-from pytest_kbench.engine.state import Engine
-from pytest_kbench.plugin import ENGINE, engine
+from pytest_kbench.engine.state import ENGINE, Engine
+from pytest_kbench.plugin import engine
 from pytest_kbench.providers.access import direct_access
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.harness import ModelAccess

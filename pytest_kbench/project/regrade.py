@@ -10,9 +10,8 @@ import pytest
 
 from pytest_kbench.benchmarks.scenarios.suite import find_scenarios
 from pytest_kbench.checks.judge import JUDGE_VARIABLE
-from pytest_kbench.engine.state import SLOT, usage_errors
+from pytest_kbench.engine.state import ENGINE, PLANNED, usage_errors
 from pytest_kbench.harnesses.stored import Stored
-from pytest_kbench.plugin import ENGINE
 from pytest_kbench.project.launch import Launched, TrialOptions, launch, without_defaults
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.records.base import id_stamp
@@ -152,7 +151,7 @@ class _Source:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         stored = _stored(config)
         wanted = {key for key in stored.results if key[0] not in stored.left_out}
-        slots = ((item, item.stash.get(SLOT, None)) for item in items)
+        slots = ((item, item.stash.get(PLANNED, None)) for item in items)
         items[:] = [item for item, slot in slots if slot and (slot.instance.id, slot.attempt) in wanted]
 
 

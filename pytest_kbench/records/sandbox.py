@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+from pytest_kbench.records.errors import TrialError
+
 Isolation = Literal["none", "namespace", "container", "remote"]
 Runtime = Literal["python3", "node"]
 
@@ -109,6 +111,7 @@ class Sandbox(Protocol):
 
     def path(self, fixed: str) -> str:
         """Where a fixed path such as `/logs` is. Only `local` moves it, to below `$KBENCH_ROOT`."""
+        return fixed
 
     def exec(self, command: Command) -> Completed:
         """Run until the command itself exits. What it leaves in the background goes on."""
@@ -127,9 +130,11 @@ class Sandbox(Protocol):
 
     def program(self, runtime: Runtime) -> str:
         """The command that runs one of the spec's `runtimes`."""
+        raise TrialError(f"this trial needs {type(self).__name__}.program, which is not defined")
 
     def reach(self, port: int) -> str:
         """The origin (`http://127.0.0.1:N`) at which commands reach this port of the host's loopback."""
+        raise TrialError(f"this trial needs {type(self).__name__}.reach, which is not defined")
 
 
 class SandboxProvider(Protocol):
@@ -143,6 +148,7 @@ class SandboxProvider(Protocol):
 
     def check(self) -> None:
         """Raise a `UsageError` that says what to install, if this machine cannot run it."""
+        return None
 
     def start(self, spec: SandboxSpec) -> AbstractContextManager[Sandbox]:
         """On exit, by any road, nothing of the sandbox is left."""

@@ -36,21 +36,25 @@ def test_an_unrelated_run_loads_nothing_and_writes_nothing(project):
     assert not (project.path / ".kbench").exists()
 
 
-def test_the_engine_is_not_rewritten_and_leaves_the_users_assertions_and_collector_alone(project):
-    # As pytest does for an install that is not editable.
-    project.write("conftest.py", "import pytest; pytest.register_assert_rewrite('pytest_kbench.engine')")
+def test_a_run_leaves_the_interpreter_as_it_found_it(project):
+    project.write("agent.py", "agent = lambda text: text")
     project.write(
-        "test_plain.py",
-        """
-        import gc, sys
-        def test_loaded():
-            assert gc.isenabled()
-            assert "@pytest_ar" in globals()
-            assert "@pytest_ar" not in vars(sys.modules["pytest_kbench.engine.state"])
-        """,
+        "test_a.py", "def test_a(kbench_harness):\n    assert kbench_harness.run('hi').text == 'hi'"
     )
-    done = project.pytest("test_plain.py", "--kbench-benchmark=scenarios")
-    assert done.code == 0 and "test_plain.py ." in done.out, done
+    script = """if True:
+        import gc, os, signal, sys, pytest
+        def state():
+            handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)]
+            blocked = [name for name, module in sys.modules.items() if module is None]
+            collector = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()
+            return list(sys.meta_path), list(sys.path), dict(os.environ), collector, handlers, blocked
+        before = state()
+        code = pytest.main(["--import-mode=importlib", "test_a.py", "--kbench-harness=agent:agent", *sys.argv[1:]])
+        assert state() == before, [pair for pair in zip(before, state()) if pair[0] != pair[1]]
+        sys.exit(code)
+    """
+    done = project.run("python", "-P", "-c", script, env={"OPENAI_API_KEY": "dummy-key-0000"})
+    assert done.code == 0, done
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from pytest_kbench.engine.state import SLOT
+from pytest_kbench.engine.state import PLANNED
 from pytest_kbench.records.errors import UsageError
 
 OFFICIAL = {"swe": "swebench-verified", "tb2": "terminal-bench@2.0", "tau": "retail", "sae": "kaggle"}
@@ -169,7 +169,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     start, end = (int(part) if part else None for part in config.option.instance_range.split(":"))
-    ids = {item: item.stash[SLOT].instance.id for item in items if SLOT in item.stash}
+    ids = {item: item.stash[PLANNED].instance.id for item in items if PLANNED in item.stash}
     kept = set(list(dict.fromkeys(ids.values()))[start:end])
     dropped = {item: id for item, id in ids.items() if id not in kept}
     config.hook.pytest_deselected(items=list(dropped))

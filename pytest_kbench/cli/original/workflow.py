@@ -16,7 +16,7 @@ from pytest_kbench.cli.merge import merge_runs
 from pytest_kbench.cli.original.benchmark import is_whole
 from pytest_kbench.cli.original.variables import OFFICIAL, read_variables
 from pytest_kbench.cli.output import write_output
-from pytest_kbench.plugin import ENGINE
+from pytest_kbench.engine.state import ENGINE
 from pytest_kbench.project.launch import changed_variables, launch
 from pytest_kbench.providers.access import PROVIDERS, direct_access
 from pytest_kbench.records.errors import UsageError, choices
