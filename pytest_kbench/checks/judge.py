@@ -2,20 +2,21 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import Field
 
 from pytest_kbench.checks.rubric import Rubric
 from pytest_kbench.providers.access import PROVIDERS, configured_providers, provider_variables
-from pytest_kbench.providers.client import complete
+from pytest_kbench.providers.client import Completion, complete
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import ModelAccess
-from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.outcome import Outcome, Usage
 from pytest_kbench.records.result import Judgement
 from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.records.status import Status
+from pytest_kbench.system.clock import CLOCK
 
 PROMPT_VERSION = "1"
 """Part of a run's identity: raise it when a change to the prompt could change a verdict."""
@@ -40,6 +41,20 @@ Answer with one JSON object and no other text:
 {{"reasoning": "a few sentences", "evidence": ["short quotations from the record"], "verdict": "pass"}}
 `verdict` is "pass" or "fail", or "uncertain" if the record does not let you decide."""
 
+_AGAIN = "That is no verdict: {problem}. Answer again, briefly, with the one JSON object and no other text."
+
+# The limits keep a small model from running on until its reply is cut short.
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "reasoning": {"type": "string", "maxLength": 1000},
+        "evidence": {"type": "array", "items": {"type": "string", "maxLength": 300}, "maxItems": 5},
+        "verdict": {"type": "string", "enum": ["pass", "fail", "uncertain"]},
+    },
+    "required": ["reasoning", "evidence", "verdict"],
+    "additionalProperties": False,
+}
+
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
@@ -55,7 +70,7 @@ class UnreadableVerdict(TrialError):
     def __init__(self, problem: str, reply: str) -> None:
         message = f"the judge's reply is not a verdict ({problem}): {shortened(reply, 2000)}"
         super().__init__(message, status="benchmark_error", kind="judge_reply")
-        self.reply = reply
+        self.problem, self.reply = problem, reply
 
 
 def judge_model(settings: Settings) -> str:
@@ -96,15 +111,30 @@ def judge(
         {"role": "system", "content": _INSTRUCTIONS.format(rubric=_rubric_text(rubric))},
         {"role": "user", "content": _record(outcome, task or {})},
     ]
-    model = f"{access.provider}/{access.name}"
+    deadline = CLOCK.now() + timeout_s
+    replies = [_ask(access, messages, timeout_s)]
+    try:
+        judgement = parse_verdict(replies[0].text)
+    except UnreadableVerdict as error:
+        messages += [
+            {"role": "assistant", "content": shortened(error.reply.strip(), 1000) or "(nothing)"},
+            {"role": "user", "content": _AGAIN.format(problem=error.problem)},
+        ]
+        replies.append(_ask(access, messages, deadline - CLOCK.now()))
+        judgement = parse_verdict(replies[1].text)
+    usage = Usage.total(reply.usage for reply in replies)
+    return judgement.model_copy(update={"model": f"{access.provider}/{access.name}", "usage": usage})
+
+
+def _ask(access: ModelAccess, messages: Sequence[Mapping[str, Any]], timeout_s: float) -> Completion:
     try:
         # Reasoning counts towards the limit, and a verdict that is cut short is an error.
-        reply = complete(access, messages, timeout_s=timeout_s, max_tokens=4096)
+        return complete(access, messages, timeout_s=timeout_s, max_tokens=4096, schema=_SCHEMA)
     except TrialError as error:
         outage = error.status in ("provider_error", "timeout")
         status: Status = "provider_error" if outage else "benchmark_error"
-        raise TrialError(f"the judge ({model}) failed: {error}", status=status, kind=error.kind) from error
-    return parse_verdict(reply.text).model_copy(update={"model": model, "usage": reply.usage})
+        message = f"the judge ({access.provider}/{access.name}) failed: {error}"
+        raise TrialError(message, status=status, kind=error.kind) from error
 
 
 def parse_verdict(reply: str) -> Judgement:

@@ -135,7 +135,7 @@ class Blame:
 
     def _opening_is_refused(self, call: ModelCall, failure: ProviderFailure) -> bool:
         """The model does not take this harness's tools or settings, so it was never tried."""
-        invalid = failure.kind in ("http_400", "http_422") and not failure.account
+        invalid = failure.kind in ("http_400", "http_422", "needs_responses") and not failure.account
         return invalid and self._fixed_opening and not self._served and call.model == self._model
 
     def _model_is_refused(self, call: ModelCall, failure: ProviderFailure) -> bool:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from pytest_kbench.providers.access import Upstream, WireName
 from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.providers.wires import WIRES, model_and_stream, wire_of
-from pytest_kbench.providers.wires.shapes import MALFORMED, Json, Message, ModelReply, Prompt
+from pytest_kbench.providers.wires.shapes import MALFORMED, Json, Message, ModelReply, Prompt, given
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.outcome import ToolCall, TraceEvent, Usage
 
@@ -136,6 +136,7 @@ class Tracer:
     def _reply_events(self, seen: _Seen) -> list[TraceEvent]:
         self._steps += 1
         extra = {"model": seen.model, "latencyMs": seen.latency_ms, "usage": _stored(seen.answer.usage)}
+        extra |= given(reasoning=seen.answer.reasoning, stoppedBy=seen.answer.stopped_by)
         text = seen.answer.text or None
         events = [
             TraceEvent(type="model_call", ts=seen.started_at, step_id=self._steps, message=text, extra=extra)

@@ -323,11 +323,7 @@ class Gateway:
         target = _TARGET.fullmatch(exchange.path)
         upstream = permission.upstreams.get(target["provider"]) if permission and target else None
         if permission and target and upstream:
-            path = (
-                re.sub(r"^/v1(?=/)", "", target["path"])
-                if upstream.provider.wire == "chat"
-                else target["path"]
-            )
+            path = upstream.path_below_base(target["path"])
             if _allowed(exchange.command, path, whole_api=permission.whole_api):
                 call = ModelCall(
                     role=permission.role,

@@ -9,8 +9,9 @@ from pydantic import Field
 
 import pytest_kbench
 from pytest_kbench.harnesses.git_changes import GitChanges
+from pytest_kbench.providers.access import WireName
 from pytest_kbench.providers.client import Completion, complete
-from pytest_kbench.providers.wires.shapes import NATIVE, up_to_first_call
+from pytest_kbench.providers.wires.shapes import NATIVE, given, up_to_first_call
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall, TraceEvent, Usage
@@ -40,6 +41,13 @@ SHELL_TOOL = {
 # The command comes on stdin, since one argument holds only 128 KiB. Some images have no bash.
 _SHELL = ("sh", "-c", """exec "$(command -v bash || echo sh)" -c 'eval "$(cat)"'""")
 
+_TRIES_AT_A_TOOL_CALL = 3
+"""A server that cannot parse the model's call shows none of it, so all that we can do is ask again."""
+_STOPS = {
+    "max_tokens": "the model's reply hit its token limit (--kbench-option builtin.max_tokens=N)",
+    "content_filter": "the provider's content filter held the model's reply back",
+}
+
 
 class BuiltinOptions(Options):
     max_steps: int = Field(100, gt=0)
@@ -57,6 +65,7 @@ class _ModelMemory:
     """What one conversation has shown of its model."""
 
     takes_temperature: bool = True
+    wire: WireName | None = None
     replies: dict[int, Completion] = dataclasses.field(default_factory=dict)
     """Those of a session, by their place in its messages."""
 
@@ -120,9 +129,8 @@ class Builtin(Harness):
             reply = talk.ask(messages, [SHELL_TOOL])
             messages.append(reply.message)
             if not reply.tool_calls:
-                if reply.truncated:
-                    message = "the model's reply hit its token limit (--kbench-option builtin.max_tokens=N)"
-                    raise TrialError(message, status="agent_error", kind="max_tokens")
+                if reply.stopped_by == "max_tokens" or (reply.stopped_by and not reply.text):
+                    raise TrialError(_STOPS[reply.stopped_by], status="agent_error", kind=reply.stopped_by)
                 return reply.text
             for call in reply.tool_calls:
                 talk.note_call(call)
@@ -183,6 +191,21 @@ class _ModelCalls:
         return left
 
     def ask(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> Completion:
+        for _ in range(_TRIES_AT_A_TOOL_CALL):
+            try:
+                reply = self._ask_once(messages, tools)
+            except TrialError as error:
+                if error.kind != "malformed_tool_call":
+                    raise
+            else:
+                if reply.stopped_by != "malformed_tool_call":
+                    return reply
+        message = f"the model wrote a malformed tool call, {_TRIES_AT_A_TOOL_CALL} times in a row"
+        raise TrialError(message, status="agent_error", kind="malformed_tool_call")
+
+    def _ask_once(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
+    ) -> Completion:
         reply = complete(
             self._access,
             messages,
@@ -190,12 +213,15 @@ class _ModelCalls:
             timeout_s=self.time_left(),
             temperature=self._context.settings.temperature if self._memory.takes_temperature else None,
             max_tokens=self._max_tokens,
+            wire=self._memory.wire,
         )
+        self._memory.wire = reply.wire
         if reply.temperature_refused:
             self._memory.takes_temperature = False
             self._context.flag("temperature_refused", f"{self._context.model} ran at its own temperature")
         self._usages.append(reply.usage)
         extra = {"model": self._access.name, "latencyMs": reply.latency_ms, "usage": reply.usage.to_json()}
+        extra |= given(reasoning=reply.reasoning, stoppedBy=reply.stopped_by)
         self._trace.append(TraceEvent(type="model_call", message=reply.text or None, extra=extra))
         return reply
 

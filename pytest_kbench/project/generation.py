@@ -191,7 +191,11 @@ def _candidates(bases: Sequence[_Base], taken: list[str], count: int, model: str
         answer = None
     candidates = answer.get("scenarios") if isinstance(answer, dict) else answer
     if not isinstance(candidates, list):
-        fix = "Ask for fewer, with --count." if reply.truncated else "Try again, or another --model."
+        fix = (
+            "Ask for fewer, with --count."
+            if reply.stopped_by == "max_tokens"
+            else "Try again, or another --model."
+        )
         said = shortened(redactor.text(reply.text), _LONGEST_TEXT)
         raise UsageError(f"the model's reply is no list of scenarios. {fix} It said: {said}")
     return candidates

@@ -84,6 +84,7 @@ def split_model(text: str, default_provider: str | None = None) -> tuple[str, st
 RECORDED_PROVIDERS = "providers.txt"
 """In a recording's folder: those that had a key, so that a replay picks the same default models."""
 
+_VERSION = re.compile(r"/v\d+\w*(?:/|$)")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -97,6 +98,8 @@ class Upstream:
     wire: WireName
     """The one that our own client speaks to it."""
     gemini_version: str = "v1beta"
+    unversioned_url: str | None = field(default=None, repr=False)
+    """The address as the user gave it, if that names no version of the API."""
     proxy: str | None = field(default=None, repr=False)
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
@@ -111,6 +114,23 @@ class Upstream:
             via_gateway=False,
             upstream=self,
         )
+
+    def path_below_base(self, path: str) -> str:
+        """An agent's path as `base_url` takes it. Clients differ on whether a base URL holds the version."""
+        versions = re.match(r"(?:/v1(?:beta|alpha)?(?=/))*", path)
+        assert versions
+        rest = path[versions.end() :]
+        if self.provider.wire == "chat" or rest.startswith(("/api/", "/upload/")):
+            return rest
+        usual = self.gemini_version if self.provider.wire == "gemini" else "v1"
+        return f"/{versions[0].rpartition('/')[2] or usual}{rest}"
+
+    def urls(self, target: str) -> list[str]:
+        """Where to send a request, and where else if that is not found: a server need not have a version."""
+        url, given = self.base_url + target, self.unversioned_url
+        if given and (version := re.match(r"/v1(?:beta)?(?=/)", url.removeprefix(given))):
+            return [url, given + url.removeprefix(given)[version.end() :]]
+        return [url]
 
     def headers(self) -> dict[str, str]:
         """The key, where the provider wants it, and the user's own headers."""
@@ -212,6 +232,7 @@ def find_upstream(
         api_key=variables[key_name],
         wire=client_wire(provider, variables),
         gemini_version="v1" if url.endswith("/v1") else "v1beta",
+        unversioned_url=None if source == "default" or _VERSION.search(urlsplit(url).path) else url,
         proxy=_proxy(provider, url, variables),
         extra_headers=_extra_headers(f"{provider.prefix}_EXTRA_HEADERS", variables),
         extra_body=_json_object(f"{provider.prefix}_EXTRA_BODY", variables),
@@ -238,7 +259,7 @@ def _checked_url(url: str, source: str, schemes: tuple[str, ...] = ("http", "htt
 def _as_sdk_takes_it(provider: Provider, url: str) -> str:
     if provider.wire != "chat":
         return re.sub(r"/v1(?:beta)?$", "", url)
-    return url if re.search(r"/v\d+\w*(?:/|$)", urlsplit(url).path) else provider.base_url(url)
+    return url if _VERSION.search(urlsplit(url).path) else provider.base_url(url)
 
 
 def _proxy(provider: Provider, url: str, variables: Mapping[str, str]) -> str | None:

@@ -6,28 +6,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_kbench.providers.forms import Meaning, meaning_of
 from pytest_kbench.providers.retries import retry_after_s
 from pytest_kbench.system.text import tail
 
 REFUSAL_HEADER = "x-kbench-refusal"
 """On the gateway's own error replies: the status and kind that the trial ends with."""
 
-_OVERFLOW = re.compile(
-    r"(?i)context[_ ](?:length|window|limit)|prompt is too long|request.too.large|input token count"
-    r"|maximum number of tokens|too many (?:input )?tokens,? (?:in|for)|prompt exceeds max"
-)
-_ACCOUNT_CODES = ("insufficient_quota", "billing_hard_limit_reached", "billing_not_active")
-_ACCOUNT_REASONS = ("API_KEY_", "CONSUMER_SUSPENDED", "BILLING_DISABLED", "SERVICE_DISABLED")
-"""Google's. It sends even a bad key as a 400."""
-_ACCOUNT_MESSAGES = (
-    "Your credit balance is too low",
-    "You have reached your specified",
-    "This organization has been disabled",
-    "Your API key was reported as leaked",
-    "User location is not supported",
-    "Key limit exceeded",
-)
-_REFUSED_CONTENT = re.compile(r"(?i)invalid|policy|content_filter|image")
+MODELS_FAULTS = ("context_overflow", "malformed_tool_call")
+"""The kinds that count against the agent."""
+
+_LITELLM_PREFIX = re.compile(r"litellm\.[\w.: ]{1,200}(?:Exception|Error) - (?:b'(?=\{))?")
+_LONGEST_MESSAGE = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,42 +37,70 @@ class ProviderFailure:
 
 
 def http_failure(status: int, body: bytes, retry_after: str | None = None) -> ProviderFailure:
-    error: dict[str, Any] = {}
-    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
-        parsed = json.loads(body)
-        error = dict((parsed[0] if isinstance(parsed, list) else parsed)["error"])
-    said = str(error.get("message") or body[:2000].decode(errors="replace"))
-    message = f"HTTP {status}: {tail(said[:600], lines=3, width=600)}"
-    details = (
-        [d for d in error["details"] if isinstance(d, dict)] if isinstance(error.get("details"), list) else []
-    )
-    # By field and not by searching the text, which may quote the request.
-    if (
-        status in (401, 402, 407)
-        or error.get("code") in _ACCOUNT_CODES
-        or any(str(detail.get("reason")).startswith(_ACCOUNT_REASONS) for detail in details)
-        or said.startswith(_ACCOUNT_MESSAGES)
-    ):
-        return ProviderFailure(f"http_{status}", message, status, account=True)
-    too_large = status == 413 or (status == 429 and said.startswith("Request too large"))
-    if too_large or (status in (400, 422) and _OVERFLOW.search(f"{error.get('code')} {said}")):
-        return ProviderFailure("context_overflow", message, status)
+    errors = _errors_in(body[: 2**20].decode(errors="replace"))
+    details = (detail for error in errors for detail in _details(error))
     delays = (str(detail["retryDelay"]).removesuffix("s") for detail in details if "retryDelay" in detail)
+    message = f"HTTP {status}: {tail(_said(errors), lines=3, width=600)}"
     wait_s = retry_after_s(retry_after or next(delays, None))
-    passing = status in (408, 409, 425, 429) or status >= 500
-    return ProviderFailure(f"http_{status}", message, status, passing=passing, retry_after_s=wait_s)
+    return _failure(_meaning(errors, status, status), f"http_{status}", message, status, wait_s)
 
 
 def error_in_reply(error: Any) -> ProviderFailure:
     """An error that came with status 200, as it does in the middle of a stream."""
+    errors = _errors_in(error)
+    code = str(errors[0].get("code"))  # many servers give there the status that it was too late to send
+    meaning = _meaning(errors, 200, code) or ("refused" if re.fullmatch(r"4\d\d", code) else "passing")
+    return _failure(meaning, "bad_reply", f"the reply ended in an error: {_said(errors)}")
+
+
+def failed_finish(reason: str, meaning: Meaning | None) -> ProviderFailure | None:
+    if meaning in ("account", "passing"):
+        return _failure(meaning, "bad_reply", f"the reply ended with the finish reason {reason}")
+    return None
+
+
+def _failure(
+    meaning: Meaning | None, kind: str, message: str, status: int | None = None, wait_s: float | None = None
+) -> ProviderFailure:
+    if meaning and meaning in (*MODELS_FAULTS, "needs_responses"):
+        kind = meaning
+    passing = meaning == "passing"
+    return ProviderFailure(kind, message, status, passing, meaning == "account", wait_s if passing else None)
+
+
+def _errors_in(error: Any, depth: int = 2) -> list[dict[str, Any]]:
+    """An error's fields, then those of the errors that a proxy has wrapped in it."""
+    if isinstance(error, str) and error.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(ValueError, RecursionError):
+            error = json.JSONDecoder().raw_decode(error.lstrip())[0]
+    if isinstance(error, list) and error:
+        error = error[0]
+    if isinstance(error, dict) and error.get("error"):  # SGLang and Mistral have the fields at the top
+        error = error["error"]
     fields = error if isinstance(error, dict) else {"message": error}
-    message = f"the reply ended in an error: {str(fields.get('message'))[:600]}"
-    label = f"{fields.get('type')} {fields.get('code')} {fields.get('status')}"
-    if fields.get("code") in _ACCOUNT_CODES:
-        return ProviderFailure("bad_reply", message, account=True)
-    if _OVERFLOW.search(f"{label} {message}"):
-        return ProviderFailure("context_overflow", message)
-    return ProviderFailure("bad_reply", message, passing=not _REFUSED_CONTENT.search(label))
+    message = str(fields.get("message") or json.dumps(fields))[:_LONGEST_MESSAGE]
+    prefix = _LITELLM_PREFIX.match(message)
+    inner = message[prefix.end() :] if prefix else _details(fields)[0].get("raw")
+    return [fields | {"message": message}, *(_errors_in(inner, depth - 1) if inner and depth else ())]
+
+
+def _details(error: dict[str, Any]) -> list[dict[str, Any]]:
+    """OpenRouter's `metadata`, then Google's `details`."""
+    details = error["details"] if isinstance(error.get("details"), list) else []
+    return [part if isinstance(part, dict) else {} for part in (error.get("metadata"), *details)]
+
+
+def _meaning(errors: list[dict[str, Any]], status: int, stated_status: object) -> Meaning | None:
+    parts = (part for error in errors for part in (error, *_details(error)))
+    keys = ("type", "code", "status", "reason", "error_type", "limit_source")
+    labels = [part[key] for part in parts for key in keys if isinstance(part.get(key), str)]
+    messages = [error["message"] for error in errors]
+    return meaning_of({"status": [stated_status], "label": labels, "message": messages}, status)
+
+
+def _said(errors: list[dict[str, Any]]) -> str:
+    outer, inner = errors[0]["message"], errors[-1]["message"]
+    return str(outer if inner in outer else f"{outer}: {inner}")[:600]
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

@@ -55,7 +55,26 @@ def send(
     stream: bool = False,
 ) -> Response:
     """One try. `timeout_s` limits a whole reply, or each silence of one that is streamed."""
-    url = httpx.URL(upstream.base_url + target)
+    missing: list[Response] = []
+    for url in upstream.urls(target):
+        response = _send(upstream, method, httpx.URL(url), headers, body, timeout_s, stream)
+        if response.status != 404:
+            # Whatever else lives at the second address must not hide that a model was not found.
+            is_api = "html" not in response.headers.get("content-type", "") and response.status != 405
+            return response if is_api or not missing else missing[0]
+        missing.append(response)
+    return missing[0]
+
+
+def _send(
+    upstream: Upstream,
+    method: str,
+    url: httpx.URL,
+    headers: Mapping[str, str],
+    body: bytes,
+    timeout_s: float,
+    stream: bool,
+) -> Response:
     sent = {**headers, "accept-encoding": "identity", **upstream.headers()}
     if url.userinfo:
         login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()

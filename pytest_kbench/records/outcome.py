@@ -43,7 +43,8 @@ class TraceEvent(Record):
     """One event of the normalized trace (`kbench.trace/v1`).
 
     `type` is free. Ours are `message` (`role`, `message`); `model_call` (`message` is the reply's text;
-    `extra` has `model`, `latencyMs` and `usage`); `tool_call` (`toolName`, `callId`, `extra.parameters`);
+    `extra` has `model`, `latencyMs`, `usage`, and any `reasoning` or `stoppedBy`);
+    `tool_call` (`toolName`, `callId`, `extra.parameters`);
     `tool_result` (`callId`, `message`, `extra.isError`); and `error`.
     """
 

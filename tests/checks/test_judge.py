@@ -67,6 +67,46 @@ def test_long_output_cannot_overflow_the_judge():
     assert shown.startswith("start") and shown.endswith("end") and len(shown) < 41_000
 
 
+@pytest.mark.parametrize(
+    ("model", "field", "limits"),
+    [
+        ("openai/m", "response_format", True),
+        ("anthropic/m", "output_config", False),
+        ("gemini/m", "generationConfig", True),
+    ],
+)
+def test_it_asks_for_structured_output(model, field, limits):
+    with ScriptedModel([verdict("pass")]) as server:
+        judge(server.access(model), "Any.", Outcome())
+    [asked] = (json.dumps(request.body[field]) for request in server.requests)
+    assert '"enum": ["pass", "fail", "uncertain"]' in asked and ("maxItems" in asked) == limits
+
+
+@pytest.mark.parametrize(
+    "fault", [Fault(400, "Unknown field."), Fault(500, "response_format is unsupported")]
+)
+def test_it_does_without_where_the_server_has_none(fault):
+    with ScriptedModel(
+        lambda request: fault if "response_format" in request.body else verdict("fail")
+    ) as server:
+        assert judge(server.access("openai/m"), "Any.", Outcome()).verdict == "fail"
+    assert len(server.requests) == 2
+
+
+def test_it_asks_again_once_and_counts_both_calls():
+    with ScriptedModel([f"Sure! {verdict('pass')}", verdict("fail")]) as server:
+        judgement = judge(server.access("openai/m"), "Any.", Outcome())
+    assert (judgement.verdict, judgement.usage.input_tokens) == ("fail", server.billed.input_tokens)
+    with ScriptedModel(["", "No.", verdict("pass")]) as server, pytest.raises(UnreadableVerdict) as error:
+        judge(server.access("anthropic/m"), "Any.", Outcome())
+    assert (error.value.reply, len(server.requests)) == ("No.", 2)
+
+
+def test_a_verdict_in_the_reasoning_is_not_the_verdict():
+    with ScriptedModel([f"<think>{verdict('pass')}</think>\n{verdict('fail')}"]) as server:
+        assert judge(server.access("openai/m"), "Any.", Outcome()).verdict == "fail"
+
+
 def test_a_failed_call_is_not_the_agents_fault():
     with ScriptedModel([Fault(401)]) as model, pytest.raises(TrialError) as error:
         judge(model.access("openai/m"), "Any.", Outcome())

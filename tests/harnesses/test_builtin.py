@@ -4,6 +4,7 @@ import pytest
 
 from pytest_kbench.providers.scripted import Call, Fault, ScriptedModel, Shell
 from tests.support.agent_clis import by_instruction, one_step
+from tests.support.gateway import endings, trace_of
 from tests.support.toy import toy_project
 
 MODELS = ["openai/gpt-5", "anthropic/claude-sonnet-4-6", "gemini/gemini-2.5-pro"]
@@ -39,6 +40,44 @@ def test_a_task_in_each_wire_format(project, model):
     assert (result["modelCalls"], result["toolCalls"]) == (2, {"bash": 2})
     assert result["usage"]["inputTokens"] == server.billed.input_tokens
     assert result["usage"]["outputTokens"] == server.billed.output_tokens
+
+
+def test_what_models_and_their_servers_do(project):
+    def only_responses(status):
+        refusal = Fault(
+            status, "This model is only supported in v1/responses and not in v1/chat/completions."
+        )
+        write = Shell(f"printf responses-{status} > answer")
+        return [lambda request: refusal if request.wire == "chat" else write, "Done."]
+
+    unparsed = Fault(500, "error parsing tool call: raw='{'")
+    first_tries = iter([unparsed, unparsed])
+    scripts = {
+        "responses-400": only_responses(400),
+        "responses-404": only_responses(404),
+        "thinks": [
+            ["<think>Write it.</think>", Shell("printf thinks > answer")],
+            "<think>So.</think>\nDone.",
+        ],
+        "stumbles": [lambda request: next(first_tries, Shell("printf stumbles > answer")), "Done."],
+        "garbles": [unparsed],
+    }
+    results, server = run(project, scripts, "--kbench-record=recording")
+    expected = dict.fromkeys(scripts, ("ok", None)) | {"garbles": ("agent_error", "malformed_tool_call")}
+    assert endings(project) == expected
+    assert [r.wire for r in server.requests if "responses-404" in r.text] == [
+        "chat",
+        "responses",
+        "responses",
+    ]
+    assert results["thinks"]["finalText"] == "Done."
+    calls = [event for event in trace_of(project, results["thinks"]) if event["type"] == "model_call"]
+    assert [event["extra"]["reasoning"] for event in calls] == ["Write it.", "So."]
+    assert any("<think>Write it.</think>" in request.text for request in server.requests)
+
+    options = ["--kbench-harness=builtin", "--kbench-model=openai/gpt-5", "--kbench-replay=recording"]
+    project.pytest(*toy_project(project, list(scripts)), *options, "--kbench-run-dir=again")
+    assert endings(project, "again") == expected
 
 
 def test_the_shell_tool(project):

@@ -1,5 +1,6 @@
 """Our own client, on every wire, against the scripted model."""
 
+import contextlib
 import json
 import time
 
@@ -7,6 +8,7 @@ import pytest
 
 from pytest_kbench.providers.access import direct_access
 from pytest_kbench.providers.client import complete
+from pytest_kbench.providers.loopback import LoopbackServer
 from pytest_kbench.providers.scripted import Call, Fault
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.settings import Settings
@@ -163,3 +165,47 @@ def test_a_blank_message_still_takes_its_turn(kbench_scripted_model, reach, mode
     talk = [*TALK, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": ""}]
     complete(reach(server, model), talk, timeout_s=60)
     assert server.requests[0].messages[-1] == {"role": "user", "content": "(empty)"}
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "sent", "path"),
+    [
+        ("openai/m", "", "/v1/chat/completions", "/v1/chat/completions"),
+        ("openai/m", "", "/v1/v1/chat/completions", "/v1/chat/completions"),
+        ("openai/m", "/v1/", "/chat/completions", "/v1/chat/completions"),
+        ("openai/m", "/api/paas/v4", "/v1/chat/completions", "/api/paas/v4/chat/completions"),
+        ("anthropic/m", "/v1", "/messages", "/v1/messages"),
+        ("anthropic/m", "/v1", "/v1/messages", "/v1/messages"),
+        ("anthropic/m", "/anthropic", "/messages", "/anthropic/v1/messages"),
+        ("gemini/m", "/v1beta", "/models/m:generateContent", "/v1beta/models/m:generateContent"),
+        ("gemini/m", "/v1", "/models/m:generateContent", "/v1/models/m:generateContent"),
+        ("gemini/m", "", "/v1alpha/models/m:generateContent", "/v1alpha/models/m:generateContent"),
+    ],
+)
+def test_an_agent_may_add_the_version_or_not(tmp_path, model, given, sent, path):
+    prefix = model.partition("/")[0].upper()
+    env = {f"{prefix}_API_KEY": "k", f"{prefix}_BASE_URL": f"http://host{given}"}
+    upstream = direct_access(model, Settings(root=tmp_path, env=env)).upstream
+    assert upstream.urls(upstream.path_below_base(sent))[0] == f"http://host{path}"
+
+
+@pytest.mark.parametrize(
+    ("given", "bare_reply", "result"),
+    [("", "json", "Hi."), ("", "html", "no such model"), ("/v1", "json", "no such model")],
+)
+def test_a_server_with_no_version_in_its_paths(tmp_path, given, bare_reply, result):
+    def answer(exchange):
+        if exchange.path != "/chat/completions":
+            return exchange.reply_error(404, "no such model")
+        body = json.dumps({"choices": [{"message": {"content": "Hi."}}]}).encode()
+        return exchange.reply(200, {"content-type": f"text/{bare_reply}"}, body)
+
+    with contextlib.closing(LoopbackServer(answer)) as server:
+        env = {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": server.url + given}
+        try:
+            said = complete(
+                direct_access("openai/m", Settings(root=tmp_path, env=env)), TALK, timeout_s=60
+            ).text
+        except TrialError as error:
+            said = str(error)
+    assert said.endswith(result)

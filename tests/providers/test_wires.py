@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from pytest_kbench.providers.failures import http_failure
 from pytest_kbench.providers.wires import WIRES, read_answer, server_events
 from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.outcome import ToolCall, Usage
@@ -83,27 +82,6 @@ def test_an_error_in_the_middle_of_a_stream():
     error = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     failure = read_answer(WIRES["messages"], b"".join(server_events([*start, error]))).failure
     assert failure.providers_fault and "Overloaded" in failure.message
-
-
-@pytest.mark.parametrize(
-    ("status", "error", "meaning"),
-    [
-        (400, {"message": "API key not valid.", "details": [{"reason": "API_KEY_INVALID"}]}, "account"),
-        (400, {"message": "Your credit balance is too low to access the API."}, "account"),
-        (429, {"message": "You exceeded your quota.", "code": "insufficient_quota"}, "account"),
-        (400, {"message": "User location is not supported for the API use."}, "account"),
-        (400, {"message": "Limit reached.", "code": "billing_hard_limit_reached"}, "account"),
-        (403, {"message": "Permission denied.", "details": [{"reason": "CONSUMER_SUSPENDED"}]}, "account"),
-        (429, {"message": "Slow down.", "details": [{"retryDelay": "7s"}]}, "passing"),
-        (429, {"message": "Request too large for gpt-4o on tokens per min"}, "agent"),
-        (400, {"message": "Unknown field 'API_KEY_INVALID: Your credit balance is too low'"}, "agent"),
-        (400, "no object", "agent"),
-    ],
-)
-def test_whose_fault_an_error_is(status, error, meaning):
-    failure = http_failure(status, json.dumps({"error": error}).encode())
-    assert ("account" if failure.account else "passing" if failure.passing else "agent") == meaning
-    assert failure.retry_after_s == (7 if meaning == "passing" else None)
 
 
 @pytest.mark.parametrize(

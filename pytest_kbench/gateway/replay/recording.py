@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from pytest_kbench.gateway.calls import ModelCall
+from pytest_kbench.gateway.calls import AGENT, ModelCall
 from pytest_kbench.gateway.replay.masking import Mask, map_strings, replaced
 from pytest_kbench.providers.transport import Response
-from pytest_kbench.providers.wires import payloads_of
+from pytest_kbench.providers.wires import payloads_of, without_schema
 from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.base import Record
 from pytest_kbench.records.errors import UsageError, field_problems
@@ -98,6 +98,8 @@ def describe(call: ModelCall, clean: Callable[[str], str], mask: Mask) -> Stored
         )
     tools = map_strings(call.prompt.tools, lambda text: mask.text(clean(text)))
     fields = (call.fields or {}) if call.wire else {}
+    if call.role != AGENT:  # the judge's prompt says the same, and earlier recordings have only that
+        fields = without_schema(fields)
     return StoredRequest(
         route=f"{call.method} {call.upstream.provider.name}{call.path}",
         model=call.model,

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from urllib.parse import unquote
 
 from pytest_kbench.providers.access import WireName
-from pytest_kbench.providers.failures import ProviderFailure, error_in_reply
+from pytest_kbench.providers.failures import ProviderFailure, error_in_reply, failed_finish
+from pytest_kbench.providers.forms import meaning_of
 from pytest_kbench.providers.wires import chat, gemini, messages, responses
 from pytest_kbench.providers.wires.shapes import (
     CUT,
@@ -19,6 +20,7 @@ from pytest_kbench.providers.wires.shapes import (
     ModelReply,
     Prompt,
     openai_usage,
+    split_reasoning,
 )
 from pytest_kbench.records.outcome import Usage
 
@@ -96,7 +98,7 @@ def read_answer(wire: Wire, body: bytes) -> ModelReply:
             return ModelReply(failure=error_in_reply(error))
     with contextlib.suppress(*MALFORMED):
         if payloads:
-            answer = wire.read_reply(payloads)
+            answer = _interpreted(wire.read_reply(payloads))
             ended = answer.failure is CUT and body.rstrip().endswith(b"[DONE]")  # with no finish reason
             return dataclasses.replace(answer, failure=None) if ended else answer
         if not body or body.startswith((b"data:", b"event:", b":", b"[", b"{")):
@@ -105,6 +107,29 @@ def read_answer(wire: Wire, body: bytes) -> ModelReply:
     return ModelReply(
         failure=ProviderFailure("bad_reply", f"the reply is not in the API's format: {start!r}", passing=True)
     )
+
+
+def _interpreted(answer: ModelReply) -> ModelReply:
+    stopped_by = meaning_of({"finish": answer.finish_reasons})
+    thought, text = split_reasoning(answer.text, may_be_open=not answer.reasoning)
+    reasons = ", ".join(dict.fromkeys(answer.finish_reasons))
+    return dataclasses.replace(
+        answer,
+        text=text,
+        reasoning="\n".join(filter(None, (answer.reasoning, thought))),
+        stopped_by=stopped_by,
+        failure=answer.failure or failed_finish(reasons, stopped_by),
+    )
+
+
+def without_schema(body: Json) -> Json:
+    """A request of our client's as it would be if it did not ask for structured output."""
+    kept = {
+        key: value for key, value in body.items() if key not in ("response_format", "text", "output_config")
+    }
+    if isinstance(config := kept.get("generationConfig"), dict):
+        kept["generationConfig"] = {key: config[key] for key in config if not key.startswith("response")}
+    return kept
 
 
 def usage_in(body: bytes) -> Usage:

@@ -1,11 +1,15 @@
 """OpenAI Chat Completions, which most other servers speak too."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pytest_kbench.providers.failures import error_in_reply
+from pytest_kbench.providers.forms import forms_at, meaning_of
 from pytest_kbench.providers.wires.shapes import (
     CUT,
+    MALFORMED,
     NATIVE,
     SYSTEM_ROLES,
     CompletionRequest,
@@ -20,15 +24,17 @@ from pytest_kbench.providers.wires.shapes import (
     halves,
     native_of,
     openai_usage,
+    split_reasoning,
     text_of,
 )
 
 HEADERS: Mapping[str, str] = {}
-_WANTED_BACK = ("reasoning_content", "reasoning_details")
 
 
 def write_request(request: CompletionRequest) -> tuple[str, Json]:
     provider = request.upstream.provider.name
+    has_new_name = provider in ("openai", "azure") and "max_completion_tokens" not in request.refused
+    schema = {"name": "reply", "strict": True, "schema": request.schema}
     body = given(
         model=request.model,
         messages=[
@@ -39,7 +45,8 @@ def write_request(request: CompletionRequest) -> tuple[str, Json]:
         tools=list(request.tools),
         temperature=request.temperature,
         reasoning_split=provider == "minimax" or None,
-        **{"max_completion_tokens" if provider == "openai" else "max_tokens": request.max_tokens},
+        response_format=request.schema and {"type": "json_schema", "json_schema": schema},
+        **{"max_completion_tokens" if has_new_name else "max_tokens": request.max_tokens},
     )
     return "/chat/completions", body
 
@@ -83,38 +90,109 @@ def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
 
 
 def read_reply(payloads: list[Json]) -> ModelReply:
-    text, finish, whole = "", None, None
-    calls: defaultdict[Any, Json] = defaultdict(lambda: {"function": {"name": "", "arguments": ""}})
-    latest = None
-    for choice in (c for payload in payloads for c in payload.get("choices") or () if not c.get("index")):
-        finish = choice.get("finish_reason") or finish
-        if "delta" not in choice:
-            whole = choice.get("message")  # a content filter's notes come with neither
-        delta = choice.get("delta") or {}
-        text += text_of(delta.get("content") or delta.get("refusal"))
-        legacy = [{"index": 0, "function": delta["function_call"]}] if delta.get("function_call") else ()
-        for part in delta.get("tool_calls") or legacy:
-            function = part.get("function") or part.get("custom") or {}
-            latest = part.get("index", part.get("id") or latest)  # some servers number nothing
-            if function.get("name") and part.get("id") and part["id"] != calls[latest].get("id", part["id"]):
-                calls[object()] = calls.pop(latest)  # and some give every call the same number
-            call = calls[latest]
-            call |= given(id=part.get("id"))
-            call["function"]["name"] = function.get("name") or call["function"]["name"]
-            call["function"]["arguments"] += function.get("arguments") or function.get("input") or ""
-    message = whole or {"content": text, "tool_calls": list(calls.values())}
-    native = {key: message[key] for key in _WANTED_BACK if message.get(key)}
-    if any(
-        "extra_content" in call for call in message.get("tool_calls") or ()
-    ):  # Gemini's thought signatures
-        native["tool_calls"] = message["tool_calls"]
+    choices = [c for payload in payloads for c in payload.get("choices") or () if not c.get("index")]
+    # A content filter's notes come with neither a message nor a delta.
+    whole = next((c["message"] for c in choices if c.get("message") and not c.get("delta")), None)
+    pieces = [whole] if whole else [choice.get("delta") or {} for choice in choices]
+    message = whole or {"tool_calls": _joined_calls(pieces)}
+    contents = [_without_thinking(piece.get("content") or piece.get("refusal")) for piece in pieces]
+    text = "".join(said for said, _ in contents)
+    fields = [form.pattern for form in forms_at("field")]
+    thoughts = ("".join(_thought(piece.get(field)) for piece in pieces) for field in fields)
+    native = {key: message[key] for key in fields if message.get(key)}
+    if whole and (
+        any(thought for _, thought in contents) or split_reasoning(text, may_be_open=True)[1] != text
+    ):
+        native["content"] = whole.get("content")  # some models work worse without their earlier thinking
+    if any("extra_content" in call for call in message.get("tool_calls") or ()):
+        native["tool_calls"] = message["tool_calls"]  # with Gemini's thought signatures
+    reasons = [str(reason) for choice in choices for reason in _finish_reasons(choice) if reason]
+    error = next((choice["error"] for choice in choices if choice.get("error")), None)
+    if error and meaning_of({"finish": reasons}) != "malformed_tool_call":
+        return ModelReply(failure=error_in_reply(error))
     usage = next((payload["usage"] for payload in reversed(payloads) if payload.get("usage")), None)
     return ModelReply(
-        text=text_of(message.get("content") or message.get("refusal")),
+        text=text,
+        reasoning=next(filter(None, thoughts), "".join(thought for _, thought in contents)),
         calls=chat_calls(message),
         usage=openai_usage(usage, "prompt", "completion"),
         model=payloads[-1].get("model"),
-        truncated=finish == "length",
+        finish_reasons=reasons,
         native=native,
-        failure=None if whole or finish else CUT,
+        failure=None if whole or reasons else CUT,
     )
+
+
+def _finish_reasons(choice: Json) -> list[Any]:
+    """LiteLLM says `stop` even of an error, and keeps the real reason beside it."""
+    holders = (choice, choice.get("provider_specific_fields") or {})
+    return [*(holder.get("native_finish_reason") for holder in holders), choice.get("finish_reason")]
+
+
+def _without_thinking(content: Any) -> tuple[str, str]:
+    """The text of a message's content, and that of its thinking parts."""
+    parts = content if isinstance(content, list) else [content]
+    thinking = [part for part in parts if isinstance(part, dict) and part.get("type") == "thinking"]
+    said = text_of([part for part in parts if part not in thinking])
+    return said, "".join(_thought(part.get("thinking")) for part in thinking)
+
+
+def _thought(value: Any) -> str:
+    """Encrypted reasoning has no text."""
+    if isinstance(value, list):
+        return "".join(map(_thought, value))
+    if isinstance(value, dict):
+        return _thought(value.get("text") or value.get("summary"))
+    return value if isinstance(value, str) else ""
+
+
+def _joined_calls(deltas: Iterable[Json]) -> list[Json]:
+    """Only a name reliably starts a call: an index may be absent, repeat or drift, and so may an id."""
+    calls: list[Json] = []
+    for delta in deltas:
+        legacy = [{"function": delta["function_call"]}] if delta.get("function_call") else ()
+        for part in delta.get("tool_calls") or legacy:
+            function = part.get("function") or part.get("custom") or {}
+            name, arguments = function.get("name"), function.get("arguments") or function.get("input") or ""
+            index, id = (
+                part.get("index"),
+                None if part.get("id") == "null" else part.get("id"),
+            )  # Mistral's none
+            same_id = [call for call in calls if id and call["id"] == id]
+            same_index = [call for call in same_id or calls if call["index"] == index]
+            call = (same_index or same_id or calls or [{}])[-1]
+            if not name and call and _is_whole(call):
+                call = calls[-1]
+            if not call or _is_another(call, name, id, index):
+                calls.append(call := {"id": None, "index": index, "function": {"name": "", "arguments": ""}})
+            call["id"] = call["id"] or id
+            call["function"]["name"] = name or call["function"]["name"]
+            call["function"]["arguments"] += (
+                arguments if isinstance(arguments, str) else json.dumps(arguments)
+            )
+    # A last part that only repeats the name and the id is no call.
+    return [
+        call
+        for at, call in enumerate(calls)
+        if call["function"]["arguments"] or not any(_label(call) == _label(other) for other in calls[:at])
+    ]
+
+
+def _label(call: Json) -> tuple[Any, ...]:
+    return call["id"], call["index"], call["function"]["name"]
+
+
+def _is_another(call: Json, name: str | None, id: str | None, index: Any) -> bool:
+    """Some servers repeat the name in every part of one call."""
+    other_id = id and call["id"] not in (None, id)
+    if not name:
+        return bool(other_id and index != call["index"])
+    moved = index != call["index"] and not (id and id == call["id"])
+    return bool(other_id or moved or call["function"]["name"] not in ("", name) or _is_whole(call))
+
+
+def _is_whole(call: Json) -> bool:
+    arguments = call["function"]["arguments"]
+    with contextlib.suppress(*MALFORMED):
+        return arguments.rstrip().endswith("}") and isinstance(json.loads(arguments), dict)
+    return False

@@ -56,7 +56,12 @@ def write_request(request: CompletionRequest) -> tuple[str, Json]:
         systemInstruction=request.system and {"parts": [{"text": request.system}]},
         contents=contents,
         tools=declarations and [{"functionDeclarations": declarations}],
-        generationConfig=given(temperature=request.temperature, maxOutputTokens=request.max_tokens),
+        generationConfig=given(
+            temperature=request.temperature,
+            maxOutputTokens=request.max_tokens,
+            responseMimeType=request.schema and "application/json",
+            responseJsonSchema=request.schema,
+        ),
     )
 
 
@@ -107,8 +112,10 @@ def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
 def read_reply(payloads: list[Json]) -> ModelReply:
     candidates = [c for payload in payloads for c in payload.get("candidates") or () if not c.get("index")]
     parts = [part for candidate in candidates for part in (candidate.get("content") or {}).get("parts") or ()]
-    finish = next((c["finishReason"] for c in candidates if c.get("finishReason")), None)
-    blocked = any((payload.get("promptFeedback") or {}).get("blockReason") for payload in payloads)
+    reasons = [str(candidate["finishReason"]) for candidate in candidates if candidate.get("finishReason")]
+    reasons += filter(
+        None, ((payload.get("promptFeedback") or {}).get("blockReason") for payload in payloads)
+    )
     usage: Json = next((p["usageMetadata"] for p in reversed(payloads) if p.get("usageMetadata")), {})
 
     def total(*keys: str) -> int | None:
@@ -116,6 +123,7 @@ def read_reply(payloads: list[Json]) -> ModelReply:
 
     return ModelReply(
         text="".join(part.get("text") or "" for part in parts if not part.get("thought")),
+        reasoning="".join(part.get("text") or "" for part in parts if part.get("thought")),
         calls=[_call_of(part["functionCall"]) for part in parts if "functionCall" in part],
         usage=Usage(
             input_tokens=total("promptTokenCount", "toolUsePromptTokenCount"),
@@ -124,9 +132,9 @@ def read_reply(payloads: list[Json]) -> ModelReply:
             reasoning_tokens=usage.get("thoughtsTokenCount"),
         ),
         model=payloads[-1].get("modelVersion"),
-        truncated=finish == "MAX_TOKENS",
+        finish_reasons=reasons,
         native=parts,
-        failure=None if finish or blocked else CUT,
+        failure=None if reasons else CUT,
     )
 
 

@@ -58,7 +58,16 @@ def write_request(request: CompletionRequest) -> tuple[str, Json]:
         ],
         temperature=request.temperature,
         max_tokens=request.max_tokens or _MAX_TOKENS,
+        output_config=request.schema
+        and {"format": {"type": "json_schema", "schema": _unbounded(request.schema)}},
     )
+
+
+def _unbounded(schema: Any) -> Any:
+    """This API refuses a schema that limits a length."""
+    if not isinstance(schema, dict):
+        return schema
+    return {key: _unbounded(value) for key, value in schema.items() if key not in ("maxLength", "maxItems")}
 
 
 def read_request(body: Json) -> Prompt:
@@ -124,6 +133,7 @@ def read_reply(payloads: list[Json]) -> ModelReply:
     fresh = usage.get("input_tokens")
     return ModelReply(
         text="".join(block["text"] for block in blocks if block["type"] == "text"),
+        reasoning="\n".join(filter(None, (block.get("thinking") for block in blocks))),
         calls=[_call_of(block) for block in blocks if block["type"].endswith("tool_use")],
         usage=Usage(
             input_tokens=None if fresh is None else fresh + (read or 0) + (written or 0),
@@ -134,7 +144,7 @@ def read_reply(payloads: list[Json]) -> ModelReply:
         ),
         hour_cache_tokens=int((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0),
         model=message.get("model"),
-        truncated=message.get("stop_reason") in ("max_tokens", "model_context_window_exceeded"),
+        finish_reasons=[str(message["stop_reason"])] if message.get("stop_reason") else [],
         native=said if any(block["type"] in _THOUGHTS for block in blocks) else None,
         failure=None if message is payloads[0] or message.get("stop_reason") else CUT,
     )
@@ -152,7 +162,7 @@ def _assembled(events: list[Json]) -> Json:
             blocks[event["index"]] = dict(event["content_block"])
         elif kind == "content_block_delta":
             block = blocks[event["index"]]
-            for key in event["delta"].keys() & {"text", "partial_json"}:
+            for key in event["delta"].keys() & {"text", "thinking", "partial_json"}:
                 block[key] = block.get(key, "") + event["delta"][key]
         elif kind == "message_delta":
             message |= event["delta"]

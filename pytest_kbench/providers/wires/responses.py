@@ -46,7 +46,9 @@ def write_request(request: CompletionRequest) -> tuple[str, Json]:
         temperature=request.temperature,
         max_output_tokens=request.max_tokens,
         store=False,
-        include=["reasoning.encrypted_content"],
+        include=None if "include" in request.refused else ["reasoning.encrypted_content"],
+        text=request.schema
+        and {"format": {"type": "json_schema", "name": "reply", "strict": True, "schema": request.schema}},
     )
 
 
@@ -107,13 +109,16 @@ def read_reply(payloads: list[Json]) -> ModelReply:
         p["item"] for p in payloads if p.get("type") == "response.output_item.done"
     ]
     ended = "output" in response or "usage" in response or "id" in response
+    thoughts = [item.get("content") or item.get("summary") for item in items if item["type"] == "reasoning"]
+    reason = (response.get("incomplete_details") or {}).get("reason") or "max_output_tokens"
     return ModelReply(
         text="".join(text_of(item["content"]) for item in items if item["type"] == "message"),
+        reasoning=text_of(thoughts),
         calls=[_call_of(item) for item in items if item["type"].endswith("_call")],
         usage=openai_usage(response.get("usage"), "input", "output"),
         model=response.get("model"),
-        truncated=response.get("status") == "incomplete",
-        native=items if any(item["type"] == "reasoning" for item in items) else None,
+        finish_reasons=[str(reason)] * (response.get("status") == "incomplete"),
+        native=items if thoughts else None,
         failure=error_in_reply(response["error"]) if response.get("error") else None if ended else CUT,
     )
 

@@ -3,12 +3,14 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_kbench.providers.access import Upstream
 from pytest_kbench.providers.failures import ProviderFailure
+from pytest_kbench.providers.forms import Meaning, forms_at
 from pytest_kbench.records.outcome import ToolCall, Usage
 
 Json = dict[str, Any]
@@ -30,6 +32,10 @@ class CompletionRequest:
     tools: Sequence[Mapping[str, Any]]
     temperature: float | None
     max_tokens: int | None
+    schema: Json | None = None
+    """Of the JSON that the reply must be."""
+    refused: frozenset[str] = frozenset()
+    """The fields that the server has said it does not take."""
 
     @property
     def system(self) -> str:
@@ -79,12 +85,16 @@ class ModelReply:
     """A reply, streamed or not."""
 
     text: str = ""
+    reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     usage: Usage = field(default_factory=Usage)
     hour_cache_tokens: int = 0
     """The part of the cache writes that is kept for an hour, at a higher price."""
     model: str | None = None
-    truncated: bool = False
+    finish_reasons: Sequence[str] = ()
+    """In the server's words, after those of the server behind it."""
+    stopped_by: Meaning | None = None
+    """What they mean, if the model did not come to its own end."""
     native: Any = None
     failure: ProviderFailure | None = None
 
@@ -104,6 +114,28 @@ def text_of(content: Any) -> str:
         {key: value for key, value in content.items() if key != "cache_control"}, sort_keys=True
     )
     return f"[{content.get('type', 'data')} {hashlib.sha256(data.encode()).hexdigest()[:6]}]"
+
+
+def split_reasoning(text: str, *, may_be_open: bool) -> tuple[str, str]:
+    """The reasoning that `text` starts with, and the rest. A chat template may have opened the tag itself."""
+    start = text.lstrip()
+    for form in forms_at("tag"):
+        opening, closing = form.pattern.split()
+        thought, closed, rest = start.removeprefix(opening).partition(closing)
+        if start.startswith(opening) or (closed and may_be_open and not _speaks_of_tags(thought, opening)):
+            return thought.strip(), rest.lstrip()
+    return "", text
+
+
+def _speaks_of_tags(before: str, opening: str) -> bool:
+    """Whether the closing tag that follows is part of an answer: in JSON, code, quotes or a sentence."""
+    in_code = before.count("`") % 2 == 1
+    return (
+        in_code
+        or opening in before
+        or bool(re.match(r"[{\[]\s*[\"{]", before))
+        or before.endswith((" ", '"', "'"))
+    )
 
 
 def tool_call(name: Any, arguments: Any, id: Any) -> ToolCall:
@@ -159,19 +191,17 @@ def halves(text: str) -> list[str]:
 def openai_usage(usage: Json | None, taken: str, made: str) -> Usage:
     """Both OpenAI APIs count alike, under different names."""
     usage = usage or {}
-    input_details = usage.get(f"{taken}_tokens_details") or {}
     input_tokens, output_tokens = usage.get(f"{taken}_tokens"), usage.get(f"{made}_tokens")
-    if (
-        input_tokens and output_tokens is not None
-    ):  # some compatible servers have reasoning in the total alone
+    if input_tokens and output_tokens is not None:
+        # Some compatible servers have reasoning in the total alone.
         output_tokens = max(output_tokens, (usage.get("total_tokens") or 0) - input_tokens)
-    return Usage(
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        cache_tokens=input_details.get("cached_tokens"),
-        cache_write_tokens=input_details.get("cache_write_tokens"),
-        reasoning_tokens=(usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens"),
-    )
+    counts: Json = {}
+    for form in forms_at("usage"):
+        group, _, key = form.pattern.format(input=taken, output=made).rpartition(".")
+        count = ((usage.get(group) or {}) if group else usage).get(key)
+        if count is not None and not counts.get(form.meaning):
+            counts[form.meaning] = count
+    return Usage(input_tokens=input_tokens, output_tokens=output_tokens, **counts)
 
 
 def as_openai_usage(usage: Usage, taken: str, made: str) -> Json:
