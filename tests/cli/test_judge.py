@@ -9,7 +9,7 @@ POLITE = "criterion: It is polite.\npass: It thanks.\nfail: It does not.\nexampl
 
 
 def record_of(request):
-    return json.loads(request.messages[-1]["content"])
+    return json.loads(request.messages[1]["content"])
 
 
 def as_the_output_says(request):
@@ -42,7 +42,7 @@ def test_the_judge_decides_after_the_checks_and_replays_with_no_key(project, jud
     assert project.statuses() == judged, done
     assert [(request.wire, request.model) for request in model.requests] == [
         ("messages", "claude-sonnet-4-6")
-    ] * 4
+    ] * 5
     assert "usage" not in project.results()["pass"]  # the judge's tokens are not the agent's
     assert (
         (project.path / "run/instances/prose/artifacts/judge-reply.txt").read_text().startswith("I think so")
