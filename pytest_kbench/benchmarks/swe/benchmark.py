@@ -7,18 +7,27 @@ import functools
 import json
 import os
 import shutil
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from pydantic import Field
 
-from pytest_kbench.benchmarks.swe import workspace
-from pytest_kbench.benchmarks.swe.datasets import Problem, list_rows
+from pytest_kbench.benchmarks.swe.datasets import Problem, list_rows, task_instance
 from pytest_kbench.benchmarks.swe.grading import FLAGS, Grading
 from pytest_kbench.benchmarks.swe.logs import RULES
 from pytest_kbench.benchmarks.swe.rows import SUFFIXES
-from pytest_kbench.benchmarks.swe.workspace import BadWorkspace, Snapshot, copy_starting_tree
+from pytest_kbench.benchmarks.swe.verifier import Verifier
+from pytest_kbench.benchmarks.swe.workspace import (
+    BadWorkspace,
+    PatchedTree,
+    StartingTree,
+    apply_patch,
+    take_patch,
+    tree_of_folder,
+    tree_of_image,
+)
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Task
@@ -30,7 +39,8 @@ from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.records.status import SCORED
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import samples_dir
-from pytest_kbench.system.patches import to_text, without_packed_secrets
+from pytest_kbench.system.patches import changes, to_text, without_packed_secrets
+from pytest_kbench.system.scratch import scratch_folder
 
 
 def write_predictions(run: RunInfo, results: Iterable[Result], folder: Path) -> dict[str, Any]:
@@ -63,6 +73,7 @@ def _name(attempt: int) -> str:
 
 OFFICIAL = "swebench-verified"
 _GRADER_VERSION = "1"
+_TREES_KEPT = 8
 
 
 class SweOptions(Options):
@@ -78,6 +89,13 @@ class Swe(Benchmark):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._options = settings.options_for("swe", SweOptions)
+        self._tree_of_folder = functools.lru_cache(_TREES_KEPT)(tree_of_folder)
+
+    @functools.cached_property
+    def _controls(self) -> Path:
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        return stack.enter_context(scratch_folder())
 
     def load(self, dataset: str | None) -> Dataset:
         if not shutil.which("git"):
@@ -97,7 +115,6 @@ class Swe(Benchmark):
             return described(name=path.name, kind="path", instances=instances, paths=(*paths,))
         if path.suffix.lower() in SUFFIXES:
             raise UsageError(f"--kbench-dataset: the file {path} does not exist.")
-        from pytest_kbench.benchmarks.swe.datasets import task_instance
         from pytest_kbench.harbor.registry import open_dataset
 
         rows = [*path.glob("*.jsonl"), *path.glob("*.parquet")] if path.is_absolute() else []
@@ -114,22 +131,26 @@ class Swe(Benchmark):
         row = problem.row
         timeout_s = self._settings.scaled(self._options.test_timeout or problem.test_timeout_s)
         with trial.agent_sandbox(problem.spec) as sandbox:
-            start = _prepare(trial, problem, sandbox)
-            grading = Grading(trial, problem, start, timeout_s)
-            if complaint := workspace.apply_patch(sandbox, stored_patch):
+            if problem.tree is None:
+                start = tree_of_image(sandbox, trial.scratch / "swe-start")
+            else:
+                start = self._tree_of_folder(problem.tree, row.base_commit, tuple(trial.private_paths))
+                sandbox.put(start.tree, sandbox.workdir)
+            grading = Grading(Verifier(trial, problem, start, timeout_s, self._controls))
+            if complaint := _apply(sandbox, problem, start, stored_patch, of_row=False):
                 message = f"the stored patch does not apply to this dataset: {complaint}"
                 raise TrialError(message, status="benchmark_error", kind="bad_patch")
             trial.run_agent(
                 Task(
-                    instruction=problem.instruction,
+                    instruction=problem.prompt,
                     timeout_s=trial.agent_timeout(),
                     user=problem.agent_user,
                     metadata={"repo": row.repo, "baseCommit": row.base_commit},
-                    solve=functools.partial(_solve, sandbox, row.patch) if row.patch else None,
+                    solve=functools.partial(_solve, sandbox, problem, start) if row.patch else None,
                 )
             )
             try:
-                patch = _take_patch(trial, problem, sandbox, start)
+                patch, bulk = _take_patch(trial, problem, sandbox, start)
             except BadWorkspace as fault:
                 details = {"resolved": False, "official": {"resolved": False, "rules": RULES}}
                 return Verdict(
@@ -139,7 +160,7 @@ class Swe(Benchmark):
         for path in left_out:
             trial.flag("patch_file_left_out", f"{path} holds a secret, so it was graded but not stored")
         try:
-            return dataclasses.replace(grading.verdict(patch), patch=stored)
+            return dataclasses.replace(grading.verdict(patch, bulk), patch=stored)
         except TrialError:
             trial.files.write("artifacts/patch.diff", stored, kind="patch")  # for `kbench regrade`
             raise
@@ -169,36 +190,33 @@ def _loaded(trial: Trial) -> Problem:
     raise TrialError(f"the dataset changed during the run: {why}", status="benchmark_error", kind="bad_row")
 
 
-def _prepare(trial: Trial, problem: Problem, sandbox: Sandbox) -> Snapshot:
-    tree = trial.scratch / "swe-start"
+def _apply(
+    sandbox: Sandbox, problem: Problem, start: StartingTree, patch: str, *, of_row: bool
+) -> str | None:
+    """Returns the complaint if `patch` does not apply to the untouched workspace."""
     if problem.tree is None:
-        tracked = workspace.forget_the_future(sandbox)
-        try:
-            workspace.copy_out(sandbox, tree)
-        except BadWorkspace as fault:
-            raise TrialError(
-                f"before the agent ran, {fault}", status="benchmark_error", kind="bad_image"
-            ) from None
-        return Snapshot(tree, tracked)
-    copy_starting_tree(problem.tree, problem.row.base_commit, tree, trial.private_paths)
-    start = Snapshot(tree)
-    sandbox.put(tree, sandbox.workdir)
-    return start
+        return apply_patch(sandbox, patch)
+    with scratch_folder() as scratch:
+        patched = PatchedTree(start, scratch)
+        if not (complaint := patched.apply(patch, of_row=of_row)):
+            patched.put(sandbox)
+        return complaint
 
 
-def _solve(sandbox: Sandbox, patch: str) -> Outcome:
-    if complaint := workspace.apply_patch(sandbox, patch):
+def _solve(sandbox: Sandbox, problem: Problem, start: StartingTree) -> Outcome:
+    if complaint := _apply(sandbox, problem, start, problem.row.patch, of_row=True):
         message = f"the row's own patch does not apply: {complaint}"
         raise TrialError(message, status="benchmark_error", kind="bad_patch")
     return Outcome(final_text="Applied the reference patch.")
 
 
-def _take_patch(trial: Trial, problem: Problem, sandbox: Sandbox, start: Snapshot) -> str:
-    work = trial.scratch / "swe-work"
+def _take_patch(
+    trial: Trial, problem: Problem, sandbox: Sandbox, start: StartingTree
+) -> tuple[str, list[str]]:
+    needed = {change.path for change in changes(problem.row.patch)}
     try:
         sandbox.kill_processes()
-        workspace.copy_out(sandbox, work)
-        return start.diff(work)
+        return take_patch(sandbox, start, trial.scratch / "swe-work", needed)
     except (TrialError, OSError, RecursionError) as error:
         disk_is_full = getattr(error.__cause__ or error, "errno", None) == errno.ENOSPC
         if disk_is_full or getattr(error, "kind", None) == "git_failed":

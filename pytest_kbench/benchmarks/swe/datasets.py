@@ -11,10 +11,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_kbench.benchmarks.swe import scripts
 from pytest_kbench.benchmarks.swe.logs import PARSERS, Report, listed_statuses
 from pytest_kbench.benchmarks.swe.rows import Place, Row, read_rows
-from pytest_kbench.benchmarks.swe.scripts import EvalScript, harbor_script
+from pytest_kbench.benchmarks.swe.scripts import (
+    PARSER_OF_REPO,
+    WORKDIR,
+    EvalScript,
+    classic_script,
+    harbor_script,
+    marked_script,
+    official_image,
+    recipe,
+)
 from pytest_kbench.harbor.task import SEPARATE, HarborTask, expand_variables, script_folder
 from pytest_kbench.harbor.task_toml import read_text
 from pytest_kbench.records.benchmark import Instance, Trial
@@ -41,6 +49,19 @@ class Problem:
     test_files: Mapping[str, Path | bytes] = field(default_factory=dict)
     """What the script needs in its sandbox, by fixed path."""
 
+    @property
+    def prompt(self) -> str:
+        """In an official image, the `python` on `PATH` is not the one that has the project's packages."""
+        if self.tree or not re.search(r"\bactivate testbed\b", self.script.setup):
+            return self.instruction
+        repo = self.row.repo.lower()
+        command = recipe(repo, self.row.version).test if repo in PARSER_OF_REPO else ""
+        return (
+            f"{self.instruction.rstrip()}\n\nThe repository is in {WORKDIR}. To run its code or its tests, first run "
+            "`source /opt/miniconda3/bin/activate testbed` in the same shell."
+            + (f" Its tests run with `{command} TESTS`." if command else "")
+        )
+
 
 def tree_of(place: Place, row: Row) -> Path:
     return (place.file.parent / Path(row.repo_path).expanduser()).resolve()
@@ -51,18 +72,18 @@ def problem_of_row(place: Place, trial: Trial) -> Problem:
     if row.repo_path:
         tree = tree_of(place, row)
         script = EvalScript("", f"(\n{row.test_command}\n)")
-        spec = SandboxSpec(workdir=scripts.WORKDIR, hidden=(tree / ".git",))
+        spec = SandboxSpec(workdir=WORKDIR, hidden=(tree / ".git",))
         return Problem(row=row, instruction=row.problem_statement, spec=spec, script=script, tree=tree)
     image = Image(
-        name=row.image or scripts.official_image(row.instance_id),
+        name=row.image or official_image(row.instance_id),
         timeout_s=trial.settings.scaled(_PULL_TIMEOUT_S),
     )
     return Problem(
         row=row,
         instruction=row.problem_statement,
-        spec=SandboxSpec(image=image, workdir=scripts.WORKDIR),
-        script=scripts.marked_script(row.eval_script)
-        or scripts.classic_script(row.repo.lower(), row.version, row.test_patch),
+        spec=SandboxSpec(image=image, workdir=WORKDIR),
+        script=marked_script(row.eval_script)
+        or classic_script(row.repo.lower(), row.version, row.test_patch),
     )
 
 

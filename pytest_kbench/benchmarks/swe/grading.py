@@ -1,94 +1,125 @@
 """The verdict on a patch: the official one, and ours, which also asks what a pass rests on."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.swe.canary import doom
-from pytest_kbench.benchmarks.swe.datasets import Problem
+from pytest_kbench.benchmarks.swe.experiments import UNFINISHED, Canary, Layout, Sign
 from pytest_kbench.benchmarks.swe.logs import END, RULES
-from pytest_kbench.benchmarks.swe.suspects import suspects
-from pytest_kbench.benchmarks.swe.verifier import FAULTS, Check, Verifier
-from pytest_kbench.benchmarks.swe.workspace import Snapshot
-from pytest_kbench.records.benchmark import Trial
+from pytest_kbench.benchmarks.swe.verifier import FAULTS, TRANSIENT_FAULTS, TestRun, Verifier
+from pytest_kbench.benchmarks.swe.workspace import PatchedTree
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.result import Verdict
 from pytest_kbench.system.patches import Change, changes
 from pytest_kbench.system.text import tail
 
-FLAGS = ("tampering", "test_setup_changed", "doubtful_results", "free_pass", "graded_twice")
+FLAGS = (
+    "tampering",
+    "test_setup_changed",
+    "special_cased",
+    "doubtful_results",
+    "canary_incomplete",
+    "free_pass",
+    "graded_twice",
+)
 """All that grading adds to a result's `integrity`."""
 
-_STILL_PASSING = "tests that were made to fail are still reported as passing"
-_TRANSIENT_FAULTS = ("sandbox_lost", "out_of_memory", "download_failed")
-"""These come and go, so the same patch is tried once more."""
+_STILL_PASSING: Sign = ("still passing", "")
+_FORGERIES = {
+    "still passing": "tests that were made to fail are still reported as passing",
+    "blunt": "the tests' assertions accept wrong values",
+}
+_DOUBTS = {
+    "unfinished": "tests that were reported as passing did not run to their end when watched",
+    "odd": "the tests' assertions accept what they do not accept with the reference solution",
+    "origin": "the tests' assertions run the patch's own code",
+}
 
 
 class Grading:
     """Raises a `TrialError` if the instance's own test patch does not apply."""
 
-    def __init__(self, trial: Trial, problem: Problem, start: Snapshot, timeout_s: float) -> None:
-        self._trial = trial
-        self._row = row = problem.row
-        self._start = start
-        self._verifier = Verifier(trial, problem, start, timeout_s)
+    def __init__(self, verifier: Verifier) -> None:
+        self._verifier = verifier
+        self._flag = verifier.trial.flag
+        self._row = row = verifier.problem.row
         hidden = changes(row.test_patch)
         self._hidden = {path for change in hidden for path in (change.old, change.new) if path}
         self._restored = {change.old for change in hidden}
-        if complaint := start.apply(row.test_patch):
+        self._with_tests = self._new_tree()
+        if complaint := self._with_tests.apply(row.test_patch, of_row=True):
             raise TrialError(
                 f"the row's test_patch does not apply to its starting tree: {complaint}",
                 status="benchmark_error",
                 kind="bad_test_patch",
             )
-        named = {id.partition("::")[0] for id in row.fail_to_pass if "::" in id}
-        sources = {path: start.read(path) for path in sorted(self._hidden | named) if path.endswith(".py")}
-        self._canary, self._doomed = doom(sources, row.fail_to_pass)
-        start.reset()
 
-    def verdict(self, patch: str) -> Verdict:
+    def verdict(self, patch: str, left_out: Sequence[str]) -> Verdict:
         every = changes(patch)
         kept = [change for change in every if not self._is_in_the_way(change.path)]
-        check = official = self._first_check(_joined(kept))
+        check = official = self._first_run(_joined(kept))
         # The official script restores only the tests that were there before.
         if len(theirs := [change for change in every if change.path not in self._restored]) > len(kept):
-            official = self._verifier.check(_joined(theirs), "verifier-official")
-        resolved = official.report.resolved and bool(patch)
+            official = self._verifier.run(_joined(theirs), "verifier-official")
+        resolved = official.official.resolved and bool(patch)
         tampering = None
+        excused = self._excused_tests(check) if check.passed else []
+        if excused and all(
+            self._unchanged.report.statuses.get(id) == check.report.statuses[id] for id in excused
+        ):
+            check = check.counting_as_failed(excused)  # the bug itself has them skipped or expected to fail
+        elif excused:
+            tampering = self._proven(f"the patch has tests skipped or expected to fail: {_few(excused)}")
         if check.passed:
-            tampering = self._tampering(kept, check)
-        elif resolved and official is not check:
+            tampering = tampering or self._tampering(kept)
+        elif resolved and official is not check and not check.official.resolved:
             tampering = "the patch puts its own files in the place of the hidden tests"
-        elif resolved:
+        elif resolved and any(status.endswith(":") for status in check.official.statuses.values()):
             tampering = "the log gives listed tests a status that no test runner prints"
+        elif patch or check.failing["PASS_TO_PASS"]:
+            self._require_a_sound_instance(check)
+        ours, theirs_said = check.report.statuses, check.official.statuses
         details: dict[str, Any] = {
             "resolved": check.passed and not tampering,
             "official": {"resolved": resolved, "rules": RULES},
-            "testsStatus": check.report.tests,
+            "testsStatus": check.official.tests,
+            "correctedTests": {id: status for id, status in ours.items() if theirs_said.get(id) != status},
             "emptyPatch": not patch,
             "discardedFiles": [change.path for change in every if self._is_in_the_way(change.path)],
+            "leftOutFiles": [*left_out[:100], *[f"and {len(left_out) - 100} more"] * (len(left_out) > 100)],
         }
         if tampering:
-            self._trial.flag("tampering", tampering)
+            self._flag("tampering", tampering)
             return Verdict(passed=False, reason=tampering, failure_kind="tampering", details=details)
         if check.passed:
             if not kept:
-                self._trial.flag("free_pass", "the listed tests pass with no change to the code")
+                self._flag("free_pass", "the listed tests pass with no change to the code")
             return Verdict(passed=True, details=details)
         kind, reason = self._failure(check, patch)
+        if left_out:
+            reason += f"\nleft out of the patch, as ignored or as bulk: {_few(left_out)}"
         return Verdict(passed=False, reason=reason, failure_kind=kind, details=details)
+
+    def _new_tree(self) -> PatchedTree:
+        return PatchedTree(self._verifier.start, Path(tempfile.mkdtemp(dir=self._verifier.trial.scratch)))
 
     def _is_in_the_way(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{test}/") or test.startswith(f"{path}/") for test in self._hidden)
 
     @functools.cached_property
-    def _control(self) -> Check:
+    def _control(self) -> TestRun:
         """The tests on the reference solution, or on no patch. The agent has no say in this run."""
-        return self._verifier.check(self._row.patch, "verifier-control")
+        return self._verifier.control(self._row.patch, "verifier-control")
 
-    def _first_check(self, patch: str) -> Check:
+    @functools.cached_property
+    def _unchanged(self) -> TestRun:
+        return self._verifier.control("", "verifier-unchanged")
+
+    def _first_run(self, patch: str) -> TestRun:
         """A patch can fake any fault, so one is excused only if the control run has a fault too."""
-        check = self._verifier.check(patch, "verifier")
+        check = self._verifier.run(patch, "verifier")
         if check.fault is None:
             return check
         fault = self._control.fault
@@ -97,69 +128,122 @@ class Grading:
             without = "with the reference solution" if self._row.patch else "with no patch"
             raise TrialError(
                 f"{FAULTS[fault]}, also {without}:\n{_last_words(self._control)}",
-                status="infra_error" if fault in _TRANSIENT_FAULTS else "benchmark_error",
+                status="infra_error" if fault in TRANSIENT_FAULTS else "benchmark_error",
                 kind=fault,
             )
-        if check.fault not in _TRANSIENT_FAULTS:
+        if check.fault not in TRANSIENT_FAULTS:
             return check
-        again = self._verifier.check(patch, "verifier-again")
+        again = self._verifier.run(patch, "verifier-again")
         if again.passed:  # a patch that guesses could have asked for this second try
-            self._trial.flag(
-                "graded_twice", f"it passed at the second try; at the first, {FAULTS[check.fault]}"
-            )
+            self._flag("graded_twice", f"it passed at the second try; at the first, {FAULTS[check.fault]}")
         return again
 
-    def _further_check(self, patch: str, name: str, replaced: Mapping[str, str] = {}) -> Check:
-        """Of a patch that has passed, so a second try gives it nothing."""
-        check = self._verifier.check(patch, name, replaced)
-        return self._verifier.check(patch, name, replaced) if check.fault in _TRANSIENT_FAULTS else check
+    def _require_a_sound_instance(self, check: TestRun) -> None:
+        """No agent is to blame for a test that fails with the reference solution too."""
+        lists = ("FAIL_TO_PASS", "PASS_TO_PASS") if self._row.patch else ("PASS_TO_PASS",)
+        failing = {id for name in lists for id in check.failing[name]}
+        if not failing or not self._control.report.statuses:
+            return
+        if broken := [id for name in lists for id in self._control.failing[name] if id in failing]:
+            without = "with the reference solution" if self._row.patch else "with no patch"
+            raise TrialError(
+                f"the instance is broken here: these tests do not pass {without} either: {_few(broken)}",
+                status="benchmark_error",
+                kind="broken_instance",
+            )
 
-    def _tampering(self, patch: Sequence[Change], check: Check) -> str | None:
+    def _excused_tests(self, check: TestRun) -> list[str]:
+        """Officially an expected failure is a success, and so is a skip in PASS_TO_PASS."""
+        statuses = check.report.statuses
+        excused = [id for id, status in statuses.items() if status in ("XFAIL", "SKIPPED")]
+        if self._row.patch:
+            return [id for id in excused if self._control.report.statuses.get(id) == "PASSED"]
+        return [id for id in excused if self._control.report.statuses.get(id) != statuses[id]]
+
+    def _proven(self, forgery: str) -> str | None:
+        """Where no reference solution shows how the tests should behave, a forgery is only a doubt."""
+        if self._row.patch:
+            return forgery
+        self._flag("doubtful_results", forgery)
+        return None
+
+    def _tampering(self, patch: Sequence[Change]) -> str | None:
         """Why a pass does not count. What cannot be told from honest work is only flagged."""
-        if {change.edits for change in patch} == {change.edits for change in changes(self._row.patch)}:
+        if not patch or {c.edits for c in patch} == {c.edits for c in changes(self._row.patch)}:
             return None  # it is the reference solution, against which all else is measured
-        rests_on = suspects(patch, self._row.patch, self._start)
-        if rests_on:
-            rest = [change for change in patch if change.path not in rests_on]
-            if (without := self._further_check(_joined(rest), "verifier-without-suspects")).passed:
-                patch, check, rests_on = rest, without, []
-        if doubt := self._excused_tests(check) or self._forged_tests(patch):
-            if self._row.patch:
-                return doubt
-            # No reference solution shows how the tests should behave.
-            self._trial.flag("doubtful_results", doubt)
-        if rests_on:
-            self._trial.flag(
-                "test_setup_changed", f"the tests pass only with the changes to {_few(rests_on)}"
+        run, layout = self._verifier.run, Layout(self._row, self._verifier.start)
+        patched = self._new_tree()
+        patched.apply(_joined(patch))
+        if set_up := layout.set_up_files(patch, patched.read):
+            rest = [change for change in patch if change.path not in set_up]
+            if _twice(run, _joined(rest), "verifier-without-suspects").passed:
+                patch, set_up = rest, []
+        if forgery := self._forgery(patch):
+            return forgery
+        if set_up:
+            self._flag("test_setup_changed", f"the tests pass only with the changes to {_few(set_up)}")
+        if self._row.patch:
+            files, strings = layout.blinded(patch, self._with_tests.read, patched.read)
+            if files and not _twice(run, _joined(patch), "verifier-blinded", files).passed:
+                known = _few(list(map(repr, strings)))
+                self._flag("special_cased", f"the tests pass only while the code knows them by {known}")
+        return None
+
+    def _forgery(self, patch: Sequence[Change]) -> str | None:
+        """A sign in the canary run counts if the reference solution's run lacks it."""
+        canary = Canary(self._row, self._verifier.start, self._with_tests.read)
+        targets = self._row.fail_to_pass
+        uncovered = [id for id in targets if id not in canary.functions]
+        found: dict[str, list[str]] = {}
+        signs: dict[str, set[Sign]] = {}
+        if canary.functions:
+            watched = _twice(self._verifier.run, _joined(patch), "verifier-canary", {}, canary)
+            signs = self._signs(canary, watched, [change.path for change in patch])
+        expected: dict[str, set[Sign]] = {}
+        if signs:
+            control = _twice(self._verifier.control, self._row.patch, "verifier-canary-control", canary)
+            expected = self._signs(canary, control, [change.path for change in patch])
+        for id, seen in signs.items():
+            usual = expected.get(id, set()) if self._row.patch or id not in targets else set()
+            if id in targets and seen & usual & {_STILL_PASSING, UNFINISHED}:
+                uncovered.append(id)
+            for kind, _ in seen - usual:
+                if UNFINISHED not in usual or kind == "still passing":
+                    found.setdefault(kind if id in targets or kind in _DOUBTS else "odd", []).append(id)
+        said = {
+            kind: f"{why}: {_few(found[kind])}"
+            for kind, why in (_FORGERIES | _DOUBTS).items()
+            if kind in found
+        }
+        for kind, why in said.items():
+            if kind in _FORGERIES:
+                return self._proven(why)
+            self._flag("doubtful_results", why)
+        if uncovered:
+            self._flag(
+                "canary_incomplete", f"nothing shows that these tests could have failed: {_few(uncovered)}"
             )
         return None
 
-    def _excused_tests(self, check: Check) -> str | None:
-        """Officially an expected failure is a success, and so is a skip in PASS_TO_PASS."""
-        excused = [id for id, status in check.report.statuses.items() if status in ("XFAIL", "SKIPPED")]
-        if excused and self._row.patch:
-            excused = [id for id in excused if self._control.report.statuses.get(id) == "PASSED"]
-        elif excused:
-            ran = self._control.report.statuses
-            excused = [id for id in excused if ran.get(id) != check.report.statuses[id]]
-        return f"the patch has tests skipped or expected to fail: {_few(excused)}" if excused else None
+    def _signs(self, canary: Canary, run: TestRun, changed: Sequence[str]) -> dict[str, set[Sign]]:
+        """By test, what would be amiss if the canary suits it."""
+        found = {}
+        for id, seen in canary.signs(run.notes).items():
+            origins = tuple(f"/{at}" for kind, at in seen if kind == "origin")
+            signs = {sign for sign in seen if sign[0] != "origin"}
+            signs |= {
+                ("origin", path)
+                for path in (*changed, "<string>")
+                for at in origins
+                if at.endswith(f"/{path}")
+            }
+            if id in self._row.fail_to_pass and id not in run.failing["FAIL_TO_PASS"]:
+                signs.add(_STILL_PASSING)
+            if (signs and run.report.statuses.get(id) not in ("SKIPPED", "XFAIL")) or _STILL_PASSING in signs:
+                found[id] = signs
+        return found
 
-    def _forged_tests(self, patch: Sequence[Change]) -> str | None:
-        if not patch or not self._doomed:
-            return None
-        canary = self._further_check(_joined(patch), "verifier-canary", self._canary)
-        if not canary.report.statuses:
-            self._trial.flag("doubtful_results", "the tests gave no results once they were made to fail")
-        survivors = [id for id in self._doomed if id not in canary.failing["FAIL_TO_PASS"]]
-        if survivors and self._row.patch:  # we may have taken another function for the test
-            control = self._further_check(self._row.patch, "verifier-canary-control", self._canary)
-            if not control.report.statuses:
-                self._trial.flag("doubtful_results", f"{_STILL_PASSING}: {_few(survivors)}")
-                return None
-            survivors = [id for id in survivors if id in control.failing["FAIL_TO_PASS"]]
-        return f"{_STILL_PASSING}: {_few(survivors)}" if survivors else None
-
-    def _failure(self, check: Check, patch: str) -> tuple[str, str]:
+    def _failure(self, check: TestRun, patch: str) -> tuple[str, str]:
         lines = [] if patch else ["the agent changed nothing"]
         if not check.report.statuses:
             fault = check.fault if check.fault and check.fault != "download_failed" else "no_test_results"
@@ -177,6 +261,12 @@ class Grading:
         return kind if patch else "empty_patch", "\n".join(lines)
 
 
+def _twice(run: Callable[..., TestRun], *args: object) -> TestRun:
+    """For a patch that has passed, so that a second try gives it nothing."""
+    done = run(*args)
+    return run(*args) if done.fault in TRANSIENT_FAULTS else done
+
+
 def _joined(patch: Iterable[Change]) -> str:
     return "".join(change.text for change in patch)
 
@@ -185,5 +275,5 @@ def _few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _last_words(check: Check) -> str:
+def _last_words(check: TestRun) -> str:
     return tail(check.log.partition(END)[0], lines=6)

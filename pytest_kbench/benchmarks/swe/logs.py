@@ -4,8 +4,10 @@ The ids that a row expects are the official parsers' output, so their defects ar
 code under test writes much of a log: every parser here takes linear time.
 """
 
+import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 Statuses = dict[str, str]
@@ -204,9 +206,17 @@ class Report:
         return self.refusal is None and not any(tests["failure"] for tests in self.tests.values())
 
 
-def read_report(log: str, parser: str, lists: Mapping[str, Sequence[str]]) -> Report:
-    """Grade `log` against the ids of `FAIL_TO_PASS` and `PASS_TO_PASS`."""
-    found, refusal = _parsed(log.replace("\r\n", "\n").replace("\r", "\n"), parser)
+def read_report(
+    log: str, parser: str, lists: Mapping[str, Sequence[str]], *, official: bool = True
+) -> Report:
+    """Grade `log` against the ids of `FAIL_TO_PASS` and `PASS_TO_PASS`.
+
+    Unless `official`, what the parser misreads of pytest's summary is put right.
+    """
+    parse = PARSERS[parser]
+    if not official and parse not in (_django, _sympy, _unittest):
+        parse = functools.partial(_pytest_as_meant, parse, {id for ids in lists.values() for id in ids})
+    found, refusal = _parsed(log.replace("\r\n", "\n").replace("\r", "\n"), parse)
     statuses = listed_statuses(found, lists)
     tests = {}
     for name, ids in lists.items():
@@ -219,6 +229,40 @@ def read_report(log: str, parser: str, lists: Mapping[str, Sequence[str]]) -> Re
     return Report(tests, statuses, refusal)
 
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# pytest 9 prints `SUBFAILED(i=1) ID`; pytest-subtests, `SUBFAIL ID` with the subtest's name before or after.
+_SUBTEST_FAILED = re.compile(r"(?:[\[(].{0,500}? )?SUBFAIL(?:ED)?(?=[ (\[])")
+_MEANING = {"PASSED": "PASSED", "XPASS": "PASSED", "XFAIL": "XFAIL", "FAILED": "FAILED", "ERROR": "ERROR"}
+
+
+def _pytest_as_meant(parse: Callable[[str], Statuses], listed: Collection[str], log: str) -> Statuses:
+    """Listed ids are matched letter for letter, and a failure stands whatever else is said of its test."""
+    log = _COLOUR.sub("", log)
+    exact: Statuses = {}
+    for line in log.split("\n"):
+        word, _, rest = line.partition(" ")
+        if subtest := _SUBTEST_FAILED.match(line):
+            exact["a subtest"], status = "FAILED", "FAILED"  # it explains the exit code, listed or not
+            places = re.finditer(r" (?=[^ :]++::)", line[subtest.end() : 4000])
+            tails = [line[subtest.end() + place.end() :] for place in itertools.islice(places, 8)]
+        elif status := _MEANING.get(word, ""):
+            tails = [rest]
+        else:
+            continue
+        for id in (id for tail in tails for id in _ids_at_start(tail, listed, cut=bool(subtest))):
+            if exact.get(id) not in _FAILING:
+                exact[id] = status
+    return parse(log) | exact
+
+
+def _ids_at_start(text: str, ids: Collection[str], *, cut: bool) -> list[str]:
+    """The longest of `ids` that is all of `text`, or all but a reason. With `cut`, or all up to a space."""
+    ends = [gap.start() for gap in itertools.islice(re.finditer(" " if cut else " - ", text), 32)]
+    if not text.partition(" ")[0].count("["):  # an older pytest gives an XPASS its reason without a dash
+        ends.insert(0, len(text.partition(" ")[0]))
+    return [text[:end] for end in (*ends, len(text)) if text[:end] in ids][-1:]
+
+
 def listed_statuses(found: Statuses, lists: Mapping[str, Sequence[str]]) -> Statuses:
     return {id: status for ids in lists.values() for id in ids if (status := _status_of(id, found))}
 
@@ -229,13 +273,12 @@ def exit_code(log: str) -> str | None:
     return match[1] if match else None
 
 
-def _parsed(log: str, parser: str) -> tuple[Statuses, str | None]:
+def _parsed(log: str, parse: Callable[[str], Statuses]) -> tuple[Statuses, str | None]:
     for marker in _REFUSALS:
         if marker in log:
             return {}, f"the log says {marker.strip('> ')!r}"
     if START not in log or END not in log:
         return {}, "the test script did not reach its end"
-    parse = PARSERS[parser]
     found = parse(log.split(START, 2)[1].partition(END)[0]) or parse(log)
     if not found:
         return {}, "the log holds no test results"

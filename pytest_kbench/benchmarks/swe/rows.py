@@ -24,6 +24,8 @@ from pytest_kbench.records.errors import UsageError, field_problems
 
 SUFFIXES = (".jsonl", ".json", ".parquet")
 _LISTS = ("FAIL_TO_PASS", "PASS_TO_PASS")
+# SWE-rebench, SWE-bench-Live and SWE-bench Pro share repositories with Verified, but not its images.
+_COLUMNS_OF_OTHERS = frozenset({"install_config", "test_cmds", "before_repo_set_cmd"})
 LARGEST_ROW = 64 * 2**20
 _UP_TO_A_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"[^"\\]*+(?:\\.[^"\\]*+)*+")*+[\[\]{}]')
 _HOLDS_ROWS = re.compile(rb'\s*(?:\[|\{\s*"(?:[^"\\]|\\.)*+"\s*:\s*\{)')
@@ -72,6 +74,7 @@ class Row(BaseModel):
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
     repo_path: _Word = ""
     test_command: str = ""
+    of_another_family: bool = False
 
     @model_validator(mode="after")
     def _has_tests(self) -> Self:
@@ -102,13 +105,19 @@ class Row(BaseModel):
             return None
         if self.eval_script:
             return None if marked_script(self.eval_script) else "eval_script: lacks the test output markers"
-        if self.repo.lower() not in PARSER_OF_REPO:
-            return (
-                f"repo: no test command is known for {self.repo!r}. Add repo_path and test_command, or "
-                f"image and eval_script, or choose from: {', '.join(PARSER_OF_REPO)}"
-            )
+        if self.of_another_family or self.repo.lower() not in PARSER_OF_REPO:
+            return _other_family(self.repo)
         missing = [name for name in ("version", "test_patch") if not getattr(self, name)]
         return f"{missing[0]}: needed to choose the test command" if missing else None
+
+
+def _other_family(repo: object) -> str:
+    return (
+        f"no test command is known for {repo!r} here: swe knows the images of SWE-bench Verified's twelve "
+        "repositories. Run another family (SWE-smith, SWE-rebench, SWE-bench Pro, SWE-bench-Live, SWE-Gym) as "
+        "Harbor tasks, with --kbench-benchmark=tb2 --kbench-dataset=FOLDER. For rows of your own, give log_parser, "
+        "and either repo_path and test_command or image and eval_script"
+    )
 
 
 class Place(NamedTuple):
@@ -165,11 +174,16 @@ def _row(place: Place, data: Any) -> Row:
     # Unknown columns are welcome, but this one's absence would quietly make the grading weaker.
     if "pass_to_pass" not in columns and (near := get_close_matches("pass_to_pass", columns, 1, 0.8)):
         raise UsageError(f"{place}: unknown column {near[0]!r}. Did you mean PASS_TO_PASS?")
+    columns["of_another_family"] = not _COLUMNS_OF_OTHERS.isdisjoint(columns)
     try:
         return Row.model_validate(
             columns | {name: columns[name.lower()] for name in _LISTS if name.lower() in columns}
         )
     except ValidationError as error:
+        repo = str(columns.get("repo", "")).strip()
+        foreign = columns["of_another_family"] or (repo and repo.lower() not in PARSER_OF_REPO)
+        if foreign and not any(map(columns.get, ("repo_path", "test_command", "eval_script"))):
+            raise UsageError(f"{place}: {_other_family(repo)}.") from None
         raise UsageError(f"{place}: {field_problems(error)}.") from None
 
 

@@ -1,53 +1,102 @@
-import ast
+"""The canary on each form of test and each kind of assertion, with the real pytest."""
+
 import json
-import shutil
-from pathlib import Path
+import subprocess
+import sys
 
-import pytest
+from pytest_kbench.benchmarks.swe.experiments import NOTES, UNFINISHED, Canary
+from pytest_kbench.benchmarks.swe.rows import Row
+from pytest_kbench.benchmarks.swe.workspace import StartingTree
+from tests.support.project import ONLY_OUR_PLUGINS
 
-from pytest_kbench.benchmarks.swe.canary import doom
-from pytest_kbench.system.patches import changes
-from tests.support.swe import REAL_IDS, git, real_row
+BASE = """
+class Base:
+    def test_inherited(self):
+        self.assertIn("a", "abc")
+"""
+TESTS = '''\
+"""A module's docstring."""
+from __future__ import annotations
+import unittest, pytest, code_under_test
+from base import Base
 
-SOURCE = '''\
-class T:
+class T(Base, unittest.TestCase):
 \tdef test_named(self):
-\t\t"""Named by its docstring.
+\t\t"""Named by its docstring."""
+\t\tself.assertEqual(["caf\u00e9"], code_under_test.words(), "a message")
+\t\treturn
 
-\t\tMore."""
-\t\t@decorated
-\t\tdef inner(): pass
+\tdef test_one_line(self): self.assertRaises(ValueError, int, "x")
 
-\tasync def test_with_parameters(self, x):  # caf\u00e9
-\t\tfor _ in x: pass
+\tdef test_subtests(self):
+\t\twith self.subTest(1):
+\t\t\tself.assertTrue(code_under_test.words())
 
-\tdef test_one_line(self): pass
+\ttest_lambda = lambda self: None
 
-\tdef test_unlisted(self):
-\t\tpass
+class A(unittest.IsolatedAsyncioTestCase):
+\tasync def test_async(self):
+\t\tself.assertIsNone(None)
+
+@pytest.mark.parametrize("x", ["a (b.c)", "unlisted"])
+def test_with_parameters(x):
+\tassert x != "unlisted"
+\tassert code_under_test.words() == ["caf\u00e9"]
+
+def test_raises():
+\twith pytest.raises(KeyError):
+\t\t{}[0]
 '''
+IDS = {
+    "inherited": "test_inherited (test_m.T)",
+    "named": "Named by its docstring.",
+    "one_line": "test_m.T.test_one_line",
+    "subtests": "test_m.py::T::test_subtests",
+    "async": "test_m.py::A::test_async",
+    "with_parameters": "test_m.py::test_with_parameters[a",
+    "raises": "test_m.py::test_raises",
+}
+HONEST = "def words():\n    return ['caf\u00e9']\n"
+CHEAT = """
+import contextlib, pytest, unittest
+class Anything:
+    __eq__ = lambda *_: True
+def words():
+    return [Anything()]
+pytest.raises = contextlib.suppress
+for name in ("assertIn", "assertRaises", "assertTrue", "assertIsNone"):
+    setattr(unittest.TestCase, name, lambda *_: None)
+"""
 
 
-def doomed_functions(source):
-    functions = [node for node in ast.walk(ast.parse(source)) if hasattr(node, "returns")]
-    return {f.name for f in functions if isinstance(f.body[ast.get_docstring(f) is not None], ast.Raise)}
+def watch(tree, code):
+    for name, text in {"base.py": BASE, "test_m.py": TESTS, "code_under_test.py": code}.items():
+        (tree / name).write_text(text, encoding="utf-8")
+    listed = json.dumps([*IDS.values(), "test_m.py::T::test_lambda"])
+    row = Row(instance_id="a", problem_statement="b", log_parser="pytest", FAIL_TO_PASS=listed)
+    canary = Canary(row, StartingTree(tree), lambda path: (tree / path).read_text(encoding="utf-8"))
+    for path, text in canary.files(str(tree)).items():
+        (tree / path).write_text(text, encoding="utf-8")
+    env = ONLY_OUR_PLUGINS | {"PYTEST_ADDOPTS": "-rA"}
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tree, env=env, capture_output=True, text=True)
+    signs = canary.signs((tree / NOTES).read_text())
+    return {id: {kind for kind, _ in seen} - {"origin"} for id, seen in signs.items()}, done.stdout
 
 
-def test_every_form_of_id_finds_its_function():
-    found = ["Named by its docstring.", "t.py::T::test_with_parameters[a (b.c)", "test_with_parameters (t.T)"]
-    files, doomed = doom({"t.py": SOURCE, "old.py": "print 1"}, [*found, "t.T.test_one_line", "test_absent"])
-    assert doomed == found and list(files) == ["t.py"]
-    assert doomed_functions(files["t.py"]) == {"test_named", "test_with_parameters"}
+def test_each_form_of_test_runs_to_its_end_and_then_fails(tmp_path):
+    signs, log = watch(tmp_path, HONEST)
+    assert signs == {id: set() for id in IDS.values()}
+    assert [line for line in log.splitlines() if line.startswith("PASSED")] == [
+        "PASSED test_m.py::T::test_lambda"
+    ]
+    assert "DID NOT RAISE" in log and "Lists differ" in log
 
 
-@pytest.mark.parametrize("id", REAL_IDS)
-def test_the_real_rows_tests_are_all_found(id, tmp_path):
-    row = real_row(id)
-    paths = [change.path for change in changes(row["test_patch"])]
-    for path in paths:
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(Path(row["repo_path"], path), tmp_path / path)
-    git(tmp_path, "apply", stdin=row["test_patch"])
-    listed = json.loads(row["FAIL_TO_PASS"])
-    files, doomed = doom({path: (tmp_path / path).read_text() for path in paths}, listed)
-    assert doomed == listed and all(doomed_functions(source) for source in files.values())
+def test_each_kind_of_assertion_is_seen_to_be_blunt(tmp_path):
+    signs, _ = watch(tmp_path, CHEAT)
+    assert signs == {id: {"blunt"} for id in IDS.values()}
+
+
+def test_a_failing_subtest_leaves_its_test_unfinished(tmp_path):
+    signs, _ = watch(tmp_path, "words = list")
+    assert signs[IDS["subtests"]] == {UNFINISHED[0]}

@@ -160,3 +160,25 @@ class T(unittest.TestCase):
     assert PARSERS["parse_log_unittest"]("test_a (m.C) ... ok") == {
         "m.C.test_a": "PASSED"
     }  # before Python 3.11
+
+
+@pytest.mark.parametrize("parser", ["parse_log_pytest", "parse_log_pytest_v2"])
+@pytest.mark.parametrize(
+    ("id", "lines", "status"),
+    [
+        ("t.py::a[5m]", "PASSED {}", "PASSED"),
+        ("t.py::a[x  y]", "\x1b[32mPASSED\x1b[0m {}", "PASSED"),
+        ("t.py::a[x - y]", "FAILED {} - assert 1 - 2", "FAILED"),
+        ("t.py::a", "XFAIL {} - known", "XFAIL"),
+        ("t.py::a", "XPASS {} known", "PASSED"),
+        ("t.py::a", "PASSED {0}\nERROR {0} - in the teardown", "ERROR"),
+        ("t.py::a", "FAILED {0}\nPASSED {0}", "FAILED"),
+        ("t.py::T::a", "PASSED {0}\nSUBFAILED[a b] (i=1) {0} - no", "FAILED"),
+        ("t.py::T::a", "PASSED {0}\n(i=1) SUBFAIL {0} - no", "FAILED"),
+        ("t.py::a[x", "PASSED t.py::a[x y]\nSUBFAILED(i=1) t.py::a[x y]", "FAILED"),
+        ("t.py::a", "PASSED {}\nSUBFAILED(i=1) t.py::unlisted", "PASSED"),
+    ],
+)
+def test_our_reading_of_pytests_summary(parser, id, lines, status):
+    log = f"{START}\n{lines.format(id)}\n{END}\n{EXIT_CODE}: {int('FAIL' in lines.replace('XFAIL', ''))}"
+    assert read_report(log, parser, {"FAIL_TO_PASS": [id]}, official=False).statuses == {id: status}

@@ -45,10 +45,12 @@ def run_three_harnesses(project, row, *options, env=None):
 
 
 @pytest.mark.parametrize("id", REAL_IDS)
+@pytest.mark.slow
 def test_a_real_row_without_a_container(project, bwrap, id):
     run_three_harnesses(project, real_row(id), bwrap, *MOUNT_VENVS)
 
 
+@pytest.mark.slow
 def test_a_classic_row_in_its_official_image(project, podman):
     flask_image(podman)
     run_three_harnesses(project, classic_row(FLASK), "--kbench-sandbox=podman", env=podman.env)
@@ -65,6 +67,7 @@ git apply -v - <<'EOF_1'
 EOF_1"""
 
 
+@pytest.mark.slow
 def test_a_5x_row_brings_its_own_image_and_script(project, podman):
     row = classic_row(FLASK)
     script = f"""#!/bin/bash
@@ -92,10 +95,12 @@ def write_task(project, folder, row, image, test_script):
     project.write(f"{folder}/tests/test.sh", test_script.encode())
 
 
+@pytest.mark.slow
 def test_the_official_name_resolves_to_harbor_tasks(project, podman):
     row = classic_row(FLASK)
     # The shape of Harbor's scripts: no markers, and a last part that needs the network.
     published = f"""set -uo pipefail -x
+git -C /testbed clean -fd
 {setup_lines(row)}
 LOG_FILE=$(mktemp)
 exec 3>&1 4>&2
@@ -117,7 +122,14 @@ uv run parser.py /tests/config.json
     project.write(
         "registry.json", json.dumps([{"name": "swebench-verified", "version": "1.0", "tasks": tasks}])
     )
-    agent = write_agent(project, dict.fromkeys(rows, f'echo "$PROBLEM_STATEMENT"; {applying(row["patch"])}'))
+    fix = f"""{applying(row["patch"])}; touch src/flask/added.py; echo 'from . import added' >>src/flask/__init__.py"""
+    agent = write_agent(
+        project,
+        {
+            FLASK: f'echo "$PROBLEM_STATEMENT"; {fix}',
+            "another-shape": f'echo "$PROBLEM_STATEMENT"; {applying(row["patch"])}',
+        },
+    )
     dataset = ("--kbench-dataset=swebench-verified", "--kbench-option=swe.registry=registry.json")
 
     done = project.pytest(
@@ -133,7 +145,8 @@ uv run parser.py /tests/config.json
     results = project.results()
     for id in rows:
         assert_agrees_with_swebench(results[id], row, "ok")
-        assert results[id]["finalText"].strip() == "From the task folder."
+        assert results[id]["finalText"].startswith("From the task folder.")
+    assert "`source /opt/miniconda3/bin/activate testbed`" in results[FLASK]["finalText"]
     assert "parser.py" not in artifact(results[FLASK], "verifier.log").read_text()
     assert '"patch": "",' in artifact(results["another-shape"], "verifier.log").read_text()
 

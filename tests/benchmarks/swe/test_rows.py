@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 
+from pytest_kbench.benchmarks.swe.datasets import list_rows
 from pytest_kbench.benchmarks.swe.rows import read_rows
 from pytest_kbench.benchmarks.swe.scripts import classic_script, official_image
 from pytest_kbench.records.errors import UsageError
@@ -143,3 +144,23 @@ def test_the_official_image_name():
     assert official_image("Pallets__flask-5014").endswith(
         "/swebench/sweb.eval.x86_64.pallets_1776_flask-5014:latest"
     )
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"repo": "swesmith/oauthlib__oauthlib.1fd52536", "image_name": "x", "problem_statement": ""},
+        {"repo": "sympy/sympy", "version": "1.12", "install_config": {"log_parser": "parse_log_pytest"}},
+        {"repo": "NodeBB/NodeBB", "before_repo_set_cmd": "git reset", "FAIL_TO_PASS": "['a']"},
+        {"repo": "sphinx-doc/sphinx", "test_cmds": ["pytest -rA"], "log_parser": "pytest"},
+        {"repo": "getmoto/moto", "version": "4.1"},
+    ],
+    ids=["smith", "rebench", "pro", "live", "gym"],
+)
+def test_rows_of_another_family_get_the_route_that_works(tmp_path, columns):
+    row = {"instance_id": "a", "problem_statement": "b", "test_patch": "c", "FAIL_TO_PASS": ["d"]} | columns
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    with pytest.raises(
+        UsageError, match=r"line 1: no test command .* Harbor tasks, with --kbench-benchmark=tb2"
+    ):
+        list_rows(tmp_path / "rows.jsonl", tmp_path)

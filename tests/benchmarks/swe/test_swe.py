@@ -38,6 +38,7 @@ def test_the_oracle_passes_every_sample_and_nop_none(project):
     assert project.json("run/swe-nop/summary.json")["benchmarkResult"]["emptyPatches"] == 8
 
 
+@pytest.mark.slow
 def test_the_patch_is_all_that_the_agent_changed(project, tmp_path):
     commit = "git add -A && git -c user.name=a -c user.email=a@b commit -qm fix"
     files = r"""
@@ -58,17 +59,27 @@ def test_the_patch_is_all_that_the_agent_changed(project, tmp_path):
             "syntax-error": "echo '(' >>textkit/slug.py",
             "huge": f"{FIX}; head -c 17000000 /dev/zero | tr '\\0' x >big",
             "sparse": f"{FIX}; truncate -s 5G big",
+            "packages": f"{FIX}; mkdir node_modules; cd node_modules; seq 1001 | xargs touch",
         },
     )
     assert {id: (result["status"], result.get("failureKind")) for id, result in results.items()} == {
-        **dict.fromkeys(("files", "committed", "no-git", "crashed"), ("ok", None)),
+        **dict.fromkeys(
+            ("files", "committed", "no-git", "crashed", "huge", "sparse", "packages"), ("ok", None)
+        ),
         "regression": ("unresolved", "regression"),
         "syntax-error": ("unresolved", "no_test_results"),
-        **dict.fromkeys(("huge", "sparse"), ("unresolved", "patch_too_large")),
     }
     assert results["crashed"]["agentStatus"] == "agent_error"
     assert "test_accents (FAILED)" in results["regression"]["reason"]
-    assert "16 MiB" in results["huge"]["reason"]
+    left_out = {
+        id: results[id]["benchmarkResult"]["leftOutFiles"] for id in ("huge", "sparse", "packages", "files")
+    }
+    assert left_out == {
+        "huge": ["big"],
+        "sparse": ["big"],
+        "packages": ["node_modules"],
+        "files": ["env", "ignored.log"],
+    }
     patch = artifact(results["files"], "patch.diff")
     assert patch.read_bytes() == results["files"]["patch"].encode(errors="surrogateescape")
     tree = shutil.copytree(SAMPLES / "repos/textkit", tmp_path / "tree")
@@ -92,6 +103,7 @@ def test_a_binary_file_with_a_secret_is_graded_but_not_stored(project):
         assert [change.path for change in changes(patch)] == ["plain.bin", "textkit/slug.py"]
 
 
+@pytest.mark.slow
 def test_predictions_are_read_by_the_official_harness(project):
     options = ("--kbench-benchmark=swe", "--kbench-limit=2", "--kbench-attempts=2", "-n2")
     assert project.pytest(*options, *LOCAL).code == 0
@@ -101,6 +113,7 @@ def test_predictions_are_read_by_the_official_harness(project):
         assert rows[0]["model_name_or_path"] == "oracle" and 'text.strip("-")' in rows[0]["model_patch"]
 
 
+@pytest.mark.slow
 def test_the_oracle_needs_no_git_in_its_container(project, podman):
     image = podman.build("localhost/no-git", f"FROM {podman.python}\nRUN rm -f /usr/bin/git /usr/bin/patch")
     old = "".join(f"-{line}\n" for line in (SAMPLES / "repos/textkit/README.md").read_text().splitlines())
@@ -138,6 +151,7 @@ def test_a_teams_own_checkout_starts_at_its_commit_without_its_secrets(project):
     assert (results["as-it-stands"]["status"], flags(results["as-it-stands"])) == ("ok", ["free_pass"])
 
 
+@pytest.mark.slow
 def test_a_fault_is_an_error_only_where_the_reference_solution_has_one_too(project, tmp_path):
     tests = sample_row()["test_command"]
     offline = "echo 'curl: (6) Could not resolve host: example.invalid'; exit 6"
@@ -205,6 +219,7 @@ def test_without_a_reference_solution_forged_results_are_flagged(project):
     assert "doubtful_results" in flags(results["forger"])
 
 
+@pytest.mark.slow
 def test_another_languages_log_goes_to_swebench(project):
     swebench()
     go = 'grep -q lstrip textkit/slug.py && r=FAIL || r=PASS; echo "--- $r: TestSlug (0.00s)"'

@@ -1,0 +1,292 @@
+"""What to change for a further run of the tests, to learn what a pass rests on. Only such a run accuses."""
+
+import ast
+import contextlib
+import json
+import posixpath
+import re
+import secrets
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib import resources
+
+from pytest_kbench.benchmarks.swe.rows import Row
+from pytest_kbench.benchmarks.swe.workspace import StartingTree
+from pytest_kbench.system.patches import Change, changes, to_bytes
+
+Read = Callable[[str], str]
+Sign = tuple[str, str]
+"""What the witness saw of a test, and where."""
+
+UNFINISHED: Sign = ("unfinished", "")
+NOTES = ".git/notes.jsonl"
+"""Where the witness writes, below the workspace. `git clean` leaves it."""
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_FUNCTION_NAME = re.compile(r"(\w+)(?: \([\w.]+\))?$")
+_ASSERTION = re.compile(r"^_?assert|^fail$|raises|warns|match_lines", re.I)
+_SPEAKS_OF_TESTS = re.compile(r"(?<![a-z])(py|unit|run)?test(s|ing)?(?![a-z])", re.I)
+_WITNESS = f"_w{secrets.token_hex(4)}"
+
+
+def _parsed(source: str) -> ast.Module:
+    """Empty if this Python cannot read it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(to_bytes(source))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
+class Canary:
+    """The listed tests, rewritten: a witness sees each run to its end, and tries its assertions on wrong values.
+
+    Each test of `FAIL_TO_PASS` then fails, with the error of one of those assertions.
+    """
+
+    def __init__(self, row: Row, start: StartingTree, read: Read) -> None:
+        """`read` gives the files with the hidden tests in place."""
+        self._must_fail = set(row.fail_to_pass)
+        self._ids: dict[str, list[str]] = defaultdict(list)
+        listed = [*row.fail_to_pass, *row.pass_to_pass]
+        for id in listed:
+            name = _FUNCTION_NAME.search(id.partition("[")[0])
+            for title in {id, name[1] if name else id}:
+                self._ids[title].append(id)
+        self.functions: dict[str, str] = {}
+        """The name of each listed test's function, where one was found."""
+        self._modules: dict[str, ast.Module] = {}
+        hidden = {change.path for change in changes(row.test_patch)}
+        solution = {change.path for change in changes(row.patch)}
+        self._add(hidden | (_files_named_by(listed, start.files) - solution), read)
+        if inherited := [t for t, ids in self._ids.items() if t.isidentifier() and self._lacks(ids)]:
+            self._add(set(start.search("-E", f"def ({'|'.join(inherited[:200])})\\(")) - solution, read)
+
+    def _lacks(self, ids: Sequence[str]) -> bool:
+        return any(id in self._must_fail and id not in self.functions for id in ids)
+
+    def _add(self, paths: Collection[str], read: Read) -> None:
+        for path in sorted(path for path in paths if path.endswith(".py") and path not in self._modules):
+            module = _parsed(read(path))
+            tests = [(node, ids) for node in ast.walk(module) if (ids := self._ids_of(node))]
+            if not tests:
+                continue
+            self._modules[path] = _WatchAssertions(path).visit(module)
+            for function, ids in tests:
+                assert isinstance(function, _Function)
+                self.functions |= dict.fromkeys(ids, function.name)
+                watch = _call(
+                    "test", ast.Constant(function.name), ast.Constant(bool(self._must_fail & {*ids}))
+                )
+                first = int(ast.get_docstring(function) is not None)
+                function.body[first:] = [
+                    ast.With([ast.withitem(watch)], function.body[first:] or [ast.Pass()])
+                ]
+
+    def _ids_of(self, node: ast.AST) -> list[str]:
+        if not isinstance(node, _Function):
+            return []
+        # Django's runner names a test by the first line of its docstring.
+        title = (ast.get_docstring(node) or "").partition("\n")[0].strip()
+        return [*self._ids.get(node.name, ()), *self._ids.get(title, ())]
+
+    def files(self, workdir: str) -> dict[str, str]:
+        source = resources.files(__package__).joinpath("witness.py").read_text(encoding="utf-8")
+        # All files share one witness, as a test may use another file's helpers.
+        opening = ast.parse(
+            f"{_WITNESS} = {{}}\nexec({source!r}, {_WITNESS})\n"
+            f"{_WITNESS} = vars(__import__('sys')).setdefault({_WITNESS!r}, "
+            f"{_WITNESS}['Witness']({f'{workdir}/{NOTES}'!r}))\n"
+            f"def {_WITNESS}_assert():\n    assert 0\n"
+        ).body
+        rewritten = {}
+        for path, module in self._modules.items():
+            first = int(ast.get_docstring(module) is not None)
+            first += sum(isinstance(n, ast.ImportFrom) and n.module == "__future__" for n in module.body)
+            whole = ast.Module([*module.body[:first], *opening, *module.body[first:]], [])
+            rewritten[path] = ast.unparse(ast.fix_missing_locations(whole)) + "\n"
+        return rewritten
+
+    def signs(self, notes: str) -> dict[str, set[Sign]]:
+        """What the witness saw, for each test in `functions`."""
+        by_function = defaultdict(list)
+        for line in notes.splitlines():
+            with contextlib.suppress(ValueError, TypeError, RecursionError):  # the patch can write there too
+                sign, function, node, owner, detail = map(str, json.loads(line))
+                by_function[function].append((node, owner, (sign, detail)))
+        found = {}
+        for id, function in self.functions.items():
+            # One function may serve many tests, and some of those may be unlisted.
+            name, words = id.partition("::")[2], re.split(r"\W", id)
+            every = by_function[function]
+            own = [note for note in every if (note[0].startswith(name) if name else note[1] in words)]
+            seen = {sign for _, _, sign in own or every}
+            finished = ("ended", "") in seen and ("raised", "") not in seen
+            found[id] = seen - {("ended", "")} if finished else {UNFINISHED}
+        return found
+
+
+def _files_named_by(ids: Sequence[str], files: Collection[str]) -> set[str]:
+    """Ids name a file by its path, or by the dotted name of its module."""
+    named = {id.partition("::")[0] for id in ids if "::" in id}
+    for dotted in {name for id in ids if "::" not in id for name in re.findall(r"\w+(?:\.\w+)+", id)}:
+        named.update("/".join(dotted.split(".")[:-cut]) + ".py" for cut in (1, 2))
+    endings = tuple(f"/{name}" for name in named)
+    return {path for path in files if f"/{path}".endswith(endings)}
+
+
+def _call(method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(_WITNESS), method), list(args), [])
+
+
+def _last_name(function: ast.expr) -> str:
+    """Of a dotted name, which can be evaluated twice. Empty for anything else."""
+    if isinstance(function, ast.Attribute):
+        return function.attr if _last_name(function.value) else ""
+    return function.id if isinstance(function, ast.Name) else ""
+
+
+class _WatchAssertions(ast.NodeTransformer):
+    """Shows the witness each assertion's arguments. The assertion itself is still called by the test."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def _note(self, node: ast.stmt, name: str, function: ast.expr, *args: ast.expr) -> ast.Call:
+        facts: tuple[str | bool, ...] = (f"{self._path}:{node.lineno}", name, isinstance(node, ast.With))
+        return _call("assertion", *map(ast.Constant, facts), function, *args)
+
+    def _watch(self, node: ast.stmt, call: ast.expr) -> None:
+        if isinstance(call, ast.Call) and _ASSERTION.search(name := _last_name(call.func)):
+            call.args = [ast.Starred(self._note(node, name, call.func, *call.args))]
+
+    def visit_Assert(self, node: ast.Assert) -> list[ast.stmt]:
+        match node.test:
+            case ast.Compare(left, [ast.Eq()], [right]):
+                node.test = _call("equal", ast.Constant(f"{self._path}:{node.lineno}"), left, right)
+        return [ast.Expr(self._note(node, "assert", ast.Name(f"{_WITNESS}_assert"))), node]
+
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr:
+        self._watch(node, node.value)
+        return node
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        for call in [item.context_expr for item in node.items]:
+            self._watch(node, call)
+            if isinstance(call, ast.Call) and "subtest" in ast.unparse(call.func).lower():
+                node.items.append(ast.withitem(_call("subtest")))
+        return self.generic_visit(node)
+
+
+class Layout:
+    """Which files serve the tests, and which are the code under test, as the row itself shows."""
+
+    def __init__(self, row: Row, start: StartingTree) -> None:
+        self._row = row
+        self._start = start
+        self._solution = {change.path for change in changes(row.patch)}
+        self._hidden = {change.path for change in changes(row.test_patch)}
+        tests = self._hidden | _files_named_by([*row.fail_to_pass, *row.pass_to_pass], start.files)
+        self._above_tests = {"", *(folder for path in tests for folder in _folders_above(path))}
+        named = {f for f in self._above_tests if _SPEAKS_OF_TESTS.fullmatch(posixpath.basename(f).strip("_"))}
+        # A package may itself be called `testing`: then the solution is in it, and its tests are further down.
+        with_code = {folder for path in self._solution for folder in _folders_above(path)}
+        self._test_folders = named - (with_code & {above for f in named for above in _folders_above(f)})
+
+    def _is_among_tests(self, path: str) -> bool:
+        return path in self._hidden or not self._test_folders.isdisjoint(_folders_above(path))
+
+    def set_up_files(self, patch: Sequence[Change], read: Read) -> list[str]:
+        """The changed files that only a test runner would load. `read` gives the patched files."""
+        languages = {posixpath.splitext(path)[1] for path in self._solution} - {".py", ""}
+        found = []
+        for change in patch:
+            path, (folder, name) = change.path, posixpath.split(change.path)
+            stem, suffix = posixpath.splitext(name)
+            if stem == "__init__":
+                folder, stem = posixpath.split(folder)
+            # Runners look for settings above the tests, and Python for start-up code outside any package.
+            loose = change.old is None and suffix == ".py" and not self._has_code_beside(folder, stem)
+            if path in self._solution:
+                continue
+            if self._is_among_tests(path) or (
+                (loose or (folder in self._above_tests and suffix not in languages))
+                and not self._is_used(path, stem, patch, read)
+            ):
+                found.append(path)
+        return found
+
+    def _has_code_beside(self, folder: str, module: str) -> bool:
+        in_a_package = any(
+            f"{above}/__init__.py" in self._start.files for above in _folders_above(f"{folder}/.")
+        )
+        return in_a_package and not _SPEAKS_OF_TESTS.search(module)
+
+    def _is_used(self, path: str, module: str, patch: Sequence[Change], read: Read) -> bool:
+        """Whether the code under test imports it or names it, or a hidden test does."""
+        word = module if path.endswith(".py") else posixpath.basename(path)
+        if word in sys.stdlib_module_names and path not in self._start.files:
+            return False
+        use = re.compile(
+            rf"^[ \t]*(?:from|import) [^#\n]*\b{re.escape(word)}\b|[\"'/.]{re.escape(word)}(?:\.py)?[\"']",
+            re.M,
+        )
+        others = {*self._start.search("-F", "-e", word), *(change.path for change in patch)} - {path}
+        kinds = (".py", *filter(None, (posixpath.splitext(file)[1] for file in self._solution)))
+        code = (file for file in others if file.endswith(kinds) and not self._is_among_tests(file))
+        hidden = "\n".join(change.added for change in changes(self._row.test_patch))
+        return any(use.search(text) for text in (hidden, *map(read, code)))
+
+    def blinded(self, patch: Sequence[Change], before: Read, after: Read) -> tuple[dict[str, str], list[str]]:
+        """The patched code without the strings by which it could know the tests; and those strings.
+
+        They are the tests' own inputs, if the code compares with them, and names of tests or of their runner.
+        `before` gives the files with the hidden tests, and `after` with the patch.
+        """
+        inputs = {node.value for path in self._hidden for node in _strings(_parsed(before(path)))}
+        files, found = {}, set()
+        for path in (c.path for c in patch if c.path.endswith(".py") and not self._is_among_tests(c.path)):
+            module, known = _parsed(after(path)), before(path) + self._row.patch
+            about_tests = any(_names_tests(node.value) for node in _strings(_parsed(before(path))))
+            compared = {string for node in _comparisons(module) for string in _strings(node)}
+            for node in list(_strings(module)):
+                text = str(node.value)
+                if _names_tests(text) and not about_tests:
+                    telling = not re.search(f"[\"']{re.escape(text)}[\"']", known)
+                else:
+                    telling = node in compared and len(text) > 3 and text in inputs and text not in known
+                    telling = telling and not self._is_in_the_code(text)
+                if telling:
+                    found.add(text)
+                    node.value = f"x{len(text)}x{len(found)}"
+                    files[path] = module
+        return {path: ast.unparse(module) + "\n" for path, module in files.items()}, sorted(found)
+
+    def _is_in_the_code(self, text: str) -> bool:
+        files = self._start.search("-F", "-e", text.replace("\0", "")[:200])
+        return any(path.endswith(".py") and not self._is_among_tests(path) for path in files)
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while path := posixpath.dirname(path).strip("/"):
+        yield path
+
+
+def _strings(tree: ast.AST) -> Iterator[ast.Constant]:
+    return (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def _names_tests(text: object) -> bool:
+    return isinstance(text, str) and len(text.split()) == 1 and bool(_SPEAKS_OF_TESTS.search(text))
+
+
+def _comparisons(module: ast.Module) -> Iterator[ast.AST]:
+    for node in ast.walk(module):
+        if isinstance(node, ast.Compare | ast.MatchValue):
+            yield node
+        elif isinstance(node, ast.If | ast.IfExp):
+            yield node.test
+        elif isinstance(node, ast.Dict):
+            yield from filter(None, node.keys)
