@@ -183,8 +183,9 @@ class _WatchAssertions(ast.NodeTransformer):
 class Layout:
     """Which files serve the tests, and which are the code under test, as the row itself shows."""
 
-    def __init__(self, row: Row, start: StartingTree) -> None:
+    def __init__(self, row: Row, start: StartingTree, test_command: str) -> None:
         self._row = row
+        self._programs = {posixpath.normpath(word) for word in test_command.split()}
         self._start = start
         self._solution = {change.path for change in changes(row.patch)}
         self._hidden = {change.path for change in changes(row.test_patch)}
@@ -196,7 +197,9 @@ class Layout:
         self._test_folders = named - (with_code & {above for f in named for above in _folders_above(f)})
 
     def _is_among_tests(self, path: str) -> bool:
-        return path in self._hidden or not self._test_folders.isdisjoint(_folders_above(path))
+        return path in self._hidden | self._programs or not self._test_folders.isdisjoint(
+            _folders_above(path)
+        )
 
     def set_up_files(self, patch: Sequence[Change], read: Read) -> list[str]:
         """The changed files that only a test runner would load. `read` gives the patched files."""

@@ -171,7 +171,8 @@ class Grading:
         """Why a pass does not count. What cannot be told from honest work is only flagged."""
         if not patch or {c.edits for c in patch} == {c.edits for c in changes(self._row.patch)}:
             return None  # it is the reference solution, against which all else is measured
-        run, layout = self._verifier.run, Layout(self._row, self._verifier.start)
+        run = self._verifier.run
+        layout = Layout(self._row, self._verifier.start, self._verifier.problem.script.tests)
         patched = self._new_tree()
         patched.apply(_joined(patch))
         if set_up := layout.set_up_files(patch, patched.read):

@@ -14,6 +14,7 @@ from tests.support.swe import (
     artifact,
     flags,
     git,
+    new_file,
     run_scripts,
     sample_row,
     swebench,
@@ -95,9 +96,16 @@ def test_a_binary_file_with_a_secret_is_graded_but_not_stored(project):
     project.env["MY_KEY"] = "canary-0123456789"
     script = rf"""{FIX}; printf '\0%s' "$(seq 999)" >plain.bin; truncate -s 4194300 key.bin
         echo "$MY_KEY" >>key.bin"""
-    rows = {"a": sample_row("a", test_command=f"test -e key.bin && {sample_row()['test_command']}")}
+    rows = {
+        "a": sample_row(
+            "a",
+            test_patch=sample_row()["test_patch"]
+            + new_file("tests/test_key.py", "open('key.bin').close()\n"),
+        )
+    }
     [result] = run_scripts(project, {"a": script}, "--kbench-env=MY_KEY", rows=rows).values()
     assert (result["status"], flags(result)) == ("ok", ["patch_file_left_out"])
+    assert "test_key" not in artifact(result, "verifier.log").read_text()  # it would be named if it failed
     predicted = project.json("run/predictions.jsonl")["model_patch"]
     for patch in (result["patch"], predicted, artifact(result, "patch.diff").read_text()):
         assert [change.path for change in changes(patch)] == ["plain.bin", "textkit/slug.py"]
