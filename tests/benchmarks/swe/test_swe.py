@@ -194,7 +194,7 @@ class Dying(Local):
 
     def start(self, spec):
         self.starts += 1
-        if self.starts > 1:
+        if self.starts > 2:  # the first checks the plugin, and the second is the agent's
             raise TrialError("the engine is gone")
         return super().start(spec)
 
