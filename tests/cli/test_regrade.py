@@ -29,7 +29,7 @@ def test_regrade_grades_the_stored_patches_and_keeps_the_agents_facts(project, t
     done = project.kbench("regrade", "run", "--run-dir=again", "--", "-n2")
 
     assert done.code == 0, done
-    assert "errored: benchmark_error -> ok\nmisgraded: unresolved -> ok\n2 changed" in done.out
+    assert "errored: benchmark_error -> ok\nmisgraded: benchmark_error -> ok\n2 changed" in done.out
     assert "3/5 passed in the new run" in done.out
     after = project.results("again")
     assert project.statuses("again") == project.statuses() | {"misgraded": "ok", "errored": "ok"}
