@@ -38,6 +38,7 @@ OPTIONS = {
     "exclude": ("FILE", "leave out the instances that `kbench audit` listed"),
     "limit": ("N", "only the first N instances"),
     "attempts": ("N", "trials of each instance (default 1)"),
+    "concurrency": ("N", "trials in flight at once, in each process (default 1)"),
     "shard": ("I/N", "only part I of N, counted from 1"),
     "timeout": ("SECONDS", "the agent's limit (default: the task's own)"),
     "timeout_multiplier": ("X", "scales the limit of every phase"),
@@ -95,7 +96,7 @@ def engine(config: pytest.Config) -> Engine:
         raise pytest.UsageError("kbench trials need Linux or macOS. On Windows, run them inside WSL.")
     from pytest_kbench.engine.activation import engine_of
 
-    return engine_of(config, OPTIONS, config.stash[STARTED])
+    return engine_of(config, OPTIONS, config.stash[STARTED], is_configuring=SESSION not in config.stash)
 
 
 def _part(config: pytest.Config, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Starting the engine in a pytest process."""
 
+import dataclasses
 import re
 import threading
 from collections.abc import Iterable
@@ -22,14 +23,16 @@ from pytest_kbench.runs.store import RunDirectory
 _NODE_ID = re.compile(r"(?:\.\.?/)*(kbench/([^/:]+)::test_instance(?:\[.*\])?)", re.DOTALL)
 
 
-def engine_of(config: pytest.Config, option_names: Iterable[str], started: float) -> Engine:
+def engine_of(
+    config: pytest.Config, option_names: Iterable[str], started: float, *, is_configuring: bool
+) -> Engine:
     """The engine of this process, started on first use."""
     if ENGINE not in config.stash:
-        _activate(config, list(option_names), started)
+        _activate(config, list(option_names), started, is_configuring)
     return config.stash[ENGINE]
 
 
-def _activate(config: pytest.Config, option_names: list[str], started: float) -> None:
+def _activate(config: pytest.Config, option_names: list[str], started: float, is_configuring: bool) -> None:
     private.check_versions()
     config.pluginmanager.register(_Builtins(), "kbench-builtins")
     with usage_errors():
@@ -40,7 +43,10 @@ def _activate(config: pytest.Config, option_names: list[str], started: float) ->
     config.pluginmanager.register(PythonTests(engine), "kbench-python-tests")
     config.pluginmanager.register(Execution(engine), "kbench-execution")
     config.add_cleanup(engine.models.close)
-    if engine.settings.benchmarks and (engine.is_worker or config.getoption("dist", "no") == "load"):
+    if engine.settings.concurrency > 1:
+        _run_many_at_once(engine, can_add_workers=is_configuring)
+    wants_scheduler = engine.settings.benchmarks or engine.settings.concurrency > 1
+    if wants_scheduler and (engine.is_worker or config.getoption("dist", "no") == "load"):
         config.pluginmanager.register(Scheduling(engine), "kbench-scheduling")
     if not engine.is_worker:
         config.pluginmanager.register(Recorder(engine), "kbench-recorder")
@@ -49,7 +55,27 @@ def _activate(config: pytest.Config, option_names: list[str], started: float) ->
     if threading.current_thread() is threading.main_thread():
         interrupts.install()
     if engine.is_worker:
-        config.pluginmanager.register(Worker(config), "kbench-worker")
+        worker = Worker(engine)
+        config.pluginmanager.register(worker, "kbench-worker")
+        private.terminate_with_controller(config, lambda: worker.is_working)
+
+
+def _run_many_at_once(engine: Engine, *, can_add_workers: bool) -> None:
+    from pytest_kbench.engine import forks
+
+    config, count = engine.config, engine.settings.concurrency
+    if (why := forks.why_no_forks(config)) is None:
+        config.pluginmanager.register(forks.Forks(engine), "kbench-forks")
+        return
+    engine.settings = dataclasses.replace(engine.settings, concurrency=1)
+    engine.pace_note = f"--kbench-concurrency has no effect, since {why}"
+    if (
+        can_add_workers
+        and not (engine.is_worker or forks.is_debugged(config))
+        and config.pluginmanager.hasplugin("xdist")
+    ):
+        forks.use_workers_instead(config, count)
+        engine.pace_note = f"--kbench-concurrency starts {engine.in_flight} xdist workers, since {why}"
 
 
 class _Builtins:

@@ -110,6 +110,7 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         exclude=_path(given, "exclude"),
         limit=_count(given, "limit"),
         attempts=_count(given, "attempts", most=1000) or 1,
+        concurrency=_count(given, "concurrency", most=10_000) or 1,
         shard=_shard(given.get("shard")),
         timeout_s=_number(given, "timeout", "seconds, above 0"),
         timeout_multiplier=_number(given, "timeout_multiplier", "a number above 0") or 1.0,

@@ -25,6 +25,7 @@ from pytest_kbench.system.secrets import Redactor
 from pytest_kbench.system.text import printable
 
 _RESULT: pytest.StashKey[Result] = pytest.StashKey()
+_MODEL_S: pytest.StashKey[float] = pytest.StashKey()
 _NOT_STARTED: pytest.StashKey[str] = pytest.StashKey()
 _REDACTOR: pytest.StashKey[Redactor] = pytest.StashKey()
 """The trial's own, which also knows the keys that it was given."""
@@ -113,6 +114,10 @@ class ItemTrial:
         if earlier := self.result:
             result = after_errors(result, (earlier.retries or 0) + 1, earlier.integrity)
         self.item.stash[_RESULT] = result
+        calls = (event.extra or {} for event in trial.events if event.type == "model_call")
+        self.item.stash[_MODEL_S] = (
+            sum(ms for call in calls if isinstance(ms := call.get("latencyMs"), int | float)) / 1000
+        )
         return result
 
     def end_test(self, result: Result) -> None:
@@ -210,7 +215,11 @@ class Execution:
             report.kbench = json.dumps({"stop": item.stash[_NOT_STARTED]})  # type: ignore[attr-defined]
         elif (call.when == "call" or not report.passed) and (result := item.stash.get(_RESULT, None)):
             is_error = result.status in ERRORS and report.failed
-            payload = {"result": result.to_json(), "error_in_body": is_error and call.when == "call"}
+            payload = {
+                "result": result.to_json(),
+                "error_in_body": is_error and call.when == "call",
+                "model_s": item.stash[_MODEL_S],
+            }
             # One ASCII string: anything richer can kill an xdist worker.
             report.kbench = json.dumps(payload, default=str)  # type: ignore[attr-defined]
             if is_error:

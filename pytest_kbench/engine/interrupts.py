@@ -4,13 +4,13 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import pytest
 
 from pytest_kbench.engine import private
-from pytest_kbench.engine.state import PLANNED
+from pytest_kbench.engine.state import PLANNED, Engine
 from pytest_kbench.runs.store import worker_lock
 
 _ECHO_S = 1
@@ -51,6 +51,21 @@ class Interrupts:
         self._held = True
         self._raise_if_received()
 
+    def after_fork(self) -> None:
+        self._deaf_for_s, self._held = _WORKER_CLEANUP_S, False
+        self._raise_if_received()
+
+    @contextlib.contextmanager
+    def held(self, *, releasing: bool = False) -> Iterator[None]:
+        """A signal takes effect after the body. `releasing` also ends a `hold_until_reported`."""
+        before, self._held = self._held and not releasing, True
+        try:
+            yield
+        finally:
+            self._held = before
+        if not before:
+            self._raise_if_received()
+
     def _receive(self, *_: object) -> None:
         __tracebackhide__ = True
         earlier, now = self._received_at, time.monotonic()
@@ -70,12 +85,8 @@ class Interrupts:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self) -> Generator[None, None, None]:
-        self._held = True
-        try:
+        with self.held(releasing=True):
             yield
-        finally:
-            self._held = False
-        self._raise_if_received()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
@@ -91,15 +102,13 @@ class Interrupts:
 
 
 class Worker:
-    """The plugin of a worker."""
+    """The plugin of an xdist worker or a fork. It holds a lock on each run for which it may write."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._locks = contextlib.ExitStack()
-        config.add_cleanup(self._locks.close)
+    def __init__(self, engine: Engine) -> None:
+        self._locks = engine.run_locks
         self._joined: set[str] = set()
         self._controller = os.getppid()
-        self._working = True
-        private.terminate_with_controller(config, lambda: self._working)
+        self.is_working = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -112,4 +121,4 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        self._working = False
+        self.is_working = False

@@ -52,7 +52,7 @@ class Preflight:
             provider=model.partition("/")[0].lower() if model and "/" in model else None,
             base_url=base_url,
             started_at=engine.started_at,
-            concurrency=len(engine.config.getoption("tx", None) or ()) or 1,
+            concurrency=engine.in_flight,
             benchmark_config=dict(dataset.config) if dataset else {},
             harness_config={k: v for k, v in flags.items() if v}
             | dict(dataset.harness_config if dataset else {}),

@@ -3,15 +3,19 @@
 It imports nothing else of the engine: every xdist session loads it.
 """
 
+import atexit
 import contextlib
 import functools
+import os
 import signal
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from typing import Any, ParamSpec, TypeVar
 
+import pluggy
 import pytest
 
 _P = ParamSpec("_P")
@@ -179,7 +183,7 @@ class Spacer(pytest.Item):
 
 @_checked
 def one_at_a_time(
-    config: pytest.Config, log: Any, expected_seconds: Callable[[], Mapping[str, float]]
+    config: pytest.Config, log: Any, expected_seconds: Callable[[], Mapping[str, float]], *, batches: bool
 ) -> Any:
     """A scheduler that deals trials singly, longest first. Workers must append a `Spacer` to their items.
 
@@ -189,7 +193,8 @@ def one_at_a_time(
     from xdist.scheduler import LoadScheduling
 
     _ = LoadScheduling._check_nodes_have_same_collection, LoadScheduling.check_schedule
-    batch_s = 0.1  # trials much shorter than this go in batches, or a worker would mostly wait for the next
+    # Trials much shorter than this go in batches, or a worker would mostly wait for the next one.
+    batch_s = 0.1 if batches else 0
 
     class OneAtATime(LoadScheduling):  # type: ignore[misc]
         collection: list[str] | None
@@ -243,3 +248,111 @@ def one_at_a_time(
                 node.send_runtest_some([*batch, len(self.collection or ())])
 
     return OneAtATime(config, log)
+
+
+class HookSwitch:
+    """Puts one function in place of all implementations of a hook. pluggy can only unregister whole plugins.
+
+    A fork must not log to the terminal or JUnit, and its parent must not run the fork's item.
+    """
+
+    def __init__(self, config: pytest.Config, name: str) -> None:
+        self._hook = getattr(config.hook, name)
+        self._others: list[pluggy.HookImpl] = []
+
+    def replaced_by(self, function: Callable[..., object]) -> contextlib.AbstractContextManager[None]:
+        self._others = self._hook.get_hookimpls()
+        options = pluggy.HookimplOpts(
+            wrapper=False, hookwrapper=False, optionalhook=False, tryfirst=False, trylast=False, specname=None
+        )
+        return self._using([pluggy.HookImpl(self, "kbench-forks", function, options)])
+
+    def restored(self) -> contextlib.AbstractContextManager[None]:
+        return self._using(self._others)
+
+    @contextlib.contextmanager
+    def _using(self, implementations: list[pluggy.HookImpl]) -> Iterator[None]:
+        live = _implementations(self._hook)
+        before, live[:] = live[:], implementations
+        try:
+            yield
+        finally:
+            live[:] = before
+
+
+@_checked
+def _implementations(hook: Any) -> list[pluggy.HookImpl]:
+    implementations: list[pluggy.HookImpl] = hook._hookimpls
+    return implementations
+
+
+@contextlib.contextmanager
+def reporting_as(config: pytest.Config, position: int) -> Iterator[None]:
+    """An xdist worker files each report under the item that it took last, and its forks run several."""
+    worker = _worker_loop(config)
+    if worker is None:
+        yield
+        return
+    before, worker.item_index = worker.item_index, position
+    try:
+        yield
+    finally:
+        worker.item_index = before
+
+
+@_checked
+def _worker_loop(config: pytest.Config) -> Any:
+    if not worker_input(config):
+        return None
+    loops = [p for p in config.pluginmanager.get_plugins() if type(p).__name__ == "WorkerInteractor"]
+    if not (loops and hasattr(loops[0], "item_index")):
+        raise AttributeError("a worker has no WorkerInteractor.item_index")
+    return loops[0]
+
+
+@_checked
+def tear_down_before(session: pytest.Session, following: pytest.Item | None) -> None:
+    """pytest ends wider fixtures only in an item's teardown, when a fork does not yet know its next item."""
+    session._setupstate.teardown_exact(following)
+
+
+@_checked
+def capturing(item: pytest.Item, when: str) -> contextlib.AbstractContextManager[None]:
+    """Capturing is public only around a whole phase of an item."""
+    manager: Any = item.config.pluginmanager.getplugin("capturemanager")
+    return manager.item_capture(when, item) if manager else contextlib.nullcontext()
+
+
+@_checked
+def own_capture_files(config: pytest.Config) -> None:
+    """In a fork. Restarting the capture would close files that the project's log handlers hold."""
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager and config.getoption("capture") == "fd":
+        for stream in (manager._global_capturing.out, manager._global_capturing.err):
+            with tempfile.TemporaryFile() as fresh:
+                os.dup2(fresh.fileno(), stream.tmpfile.fileno(), inheritable=False)
+
+
+@_checked
+def prepare_tmp_path(config: pytest.Config) -> None:
+    """Before forking, or each fork would clear `--basetemp` anew. Only a fixture gives the factory."""
+    if config.pluginmanager.hasplugin("tmpdir"):
+        config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
+
+
+@_checked
+def own_tmp_path(config: pytest.Config, name: str) -> None:
+    """In a fork. pytest gives up numbering a folder after losing ten races."""
+    if config.pluginmanager.hasplugin("tmpdir"):
+        factory = config._tmp_path_factory  # type: ignore[attr-defined]
+        factory._basetemp = factory.mktemp(name, numbered=False)
+
+
+def forget_exit_functions() -> None:
+    """In a fork, as `multiprocessing` does: the parent's are the parent's."""
+    atexit._clear()
+
+
+def run_exit_functions() -> None:
+    """A fork ends with `os._exit`, since it must not return into the parent's session."""
+    atexit._run_exitfuncs()

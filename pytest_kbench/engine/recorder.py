@@ -37,8 +37,6 @@ class _OpenRun:
 class Recorder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._locks = contextlib.ExitStack()
-        engine.config.add_cleanup(self._locks.close)
         self._runs: dict[str, _OpenRun] = {}
         """By folder."""
         self._awaited: dict[str, PlannedRun] = {}
@@ -50,6 +48,8 @@ class Recorder:
         self._stopped: str | None = None
         self._other_failure = False
         self._provider_errors = 0
+        self._model_s = 0.0
+        """How long the trials have waited for models."""
         self._durations = Durations(engine.config)
         self._terminal = Terminal(engine.config)
         engine.config.pluginmanager.register(self._terminal, "kbench-terminal")
@@ -62,7 +62,7 @@ class Recorder:
             if settings.resume:
                 refuse_half_begun(settings.resume)
                 for run in RunDirectory.open_all(settings.resume):
-                    self._locks.enter_context(run.lock())
+                    engine.run_locks.enter_context(run.lock())
                     run.wait_for_workers()
                     self._runs[str(run.path)] = _OpenRun(run)
                 engine.remaining = resume.remaining_trials(run.directory for run in self._runs.values())
@@ -102,6 +102,11 @@ class Recorder:
                 # Stopping early would leave ordinary tests unrun.
                 stop_early = settings.stop_early and not engine.plan.ordinary_tests
                 self._gates = Gates(dataclasses.replace(settings, stop_early=stop_early))
+            trials = sum(len(run.trials) for run in engine.plan.runs)
+            if settings.concurrency > 1:
+                from pytest_kbench.engine.forks import refuse_beyond_limits
+
+                refuse_beyond_limits(min(settings.concurrency, trials), min(engine.in_flight, trials))
             preflight = Preflight(engine)
             planned = [run for run in engine.plan.runs if run.trials or not settings.resume]
             described = [(run, preflight.describe(run)) for run in planned]
@@ -119,7 +124,7 @@ class Recorder:
                 if settings.resume:
                     self._reopen(run, info.harness_version)
                 else:
-                    directory = RunDirectory.create_locked(Path(run.folder), info, self._locks)
+                    directory = RunDirectory.create_locked(Path(run.folder), info, engine.run_locks)
                     self._runs[run.folder] = _OpenRun(directory)
                 self._awaited.update(dict.fromkeys(run.trials, run))
             self._trial_ids = frozenset(self._awaited)
@@ -130,6 +135,7 @@ class Recorder:
                 self._terminal.header(
                     opened.directory, preflight.sandboxes.get(str(opened.directory.path), [])
                 )
+            self._terminal.pace(engine.in_flight if settings.concurrency > 1 else 1, engine.pace_note)
             self._terminal.expect(self._trial_ids, alone=not engine.plan.ordinary_tests)
 
     def _reopen(self, planned: PlannedRun, version: str | None) -> None:
@@ -176,6 +182,7 @@ class Recorder:
             self._stop(payload["stop"])
         elif "result" in payload:
             result = Result.model_validate(payload["result"])
+            self._model_s += payload["model_s"]
             if result.scored or str(report.outcome) != "rerun":
                 self._store(report.nodeid, planned, result)
         elif report.failed or report.skipped:
@@ -243,3 +250,5 @@ class Recorder:
         session.exitstatus, self._terminal.closing = close_runs(
             self._engine, runs, self._gates, ending, self._terminal.short(self._engine.folder)
         )
+        if self._engine.in_flight == 1 and not (self._engine.pace_note or self._engine.settings.replay):
+            self._terminal.hint_at_concurrency(self._model_s)

@@ -47,7 +47,9 @@ class Scheduling:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         if config.option.maxschedchunk is not None:
             return None  # xdist's own
-        return private.one_at_a_time(config, log, self._expected_seconds)
+        return private.one_at_a_time(
+            config, log, self._expected_seconds, batches=self._engine.settings.concurrency == 1
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -64,6 +66,8 @@ class Scheduling:
         expected: dict[str, float] = {}
         for run in self._engine.plan.runs:
             if run.key.benchmark == PYTHON:
+                if self._engine.settings.concurrency > 1:  # else they are dealt as ordinary tests are
+                    expected |= dict.fromkeys(run.trials, 0.0)
                 continue
             earlier = Durations(self._engine.config).earlier(run.key)
             limits = {i.id: i.timeout_s or 1.0 for i in self._engine.selected[run.key.benchmark]}

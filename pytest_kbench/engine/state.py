@@ -124,6 +124,10 @@ class Engine:
         self.remaining: dict[RunKey, tuple[str, set[tuple[str, int]]]] | None = None
         """On resume: each run's folder, and the trials left to do."""
         self.plan = Plan()
+        self.pace_note: str | None = None
+        """Why `--kbench-concurrency` does not work by forking here."""
+        self.run_locks = contextlib.ExitStack()
+        config.add_cleanup(self.run_locks.close)
         self.checked_late: set[tuple[str, str | None, str]] = set()
         self.unready: TrialError | None = None
         """What preflight found missing for an ungraded run, which records it as its result."""
@@ -136,6 +140,11 @@ class Engine:
             self.redactor.add(variables.get(settings.api_key_env or "", ""))
         for secret in secrets_in(settings.options, guess=False):
             self.redactor.add(secret)
+
+    @property
+    def in_flight(self) -> int:
+        """How many trials the whole session runs at once."""
+        return (len(self.config.getoption("tx", None) or ()) or 1) * self.settings.concurrency
 
     @functools.cached_property
     def datasets(self) -> dict[str, Dataset]:

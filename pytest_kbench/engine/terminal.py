@@ -13,6 +13,7 @@ from pytest_kbench.records.status import ERRORS
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.text import duration, printable
 
+_WORTH_A_HINT_S = 2
 _EVERY_TRIAL_UP_TO = 100
 """In larger sessions, trials that pass within a second of the last line get none of their own."""
 
@@ -59,6 +60,18 @@ class Terminal:
         if reporter := self._reporter:
             for warning in warnings:
                 reporter.write_line(printable(f"kbench warning: {warning}"), yellow=True)
+
+    def pace(self, in_flight: int, note: str | None) -> None:
+        if self._reporter and self._runs and (note or in_flight > 1):
+            self._reporter.write_line(f"  note: {note}" if note else f"  up to {in_flight} trials in flight")
+
+    def hint_at_concurrency(self, model_s: float) -> None:
+        share = model_s / (time.monotonic() - self._began)
+        if self._done > 1 and model_s >= _WORTH_A_HINT_S and share > 0.5:
+            self.closing.append(
+                f"{min(share, 1):.0%} of this run was spent waiting for the model. "
+                f"--kbench-concurrency={min(self._done, 16)} runs that many trials at once."
+            )
 
     def expect(self, trial_ids: frozenset[str], *, alone: bool) -> None:
         self._trial_ids = trial_ids

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pytest_kbench.gateway.blame import Traffic, settled
 from pytest_kbench.gateway.routes import Routes, check_requirements, gateway_enabled, secrets_of
@@ -341,6 +342,20 @@ class Models:
             return dict(settings.env)
         gateway = self._started()
         return {**settings.env, **routes.overrides(gateway.url, gateway.standing_token)}
+
+    def after_fork(self) -> None:
+        """A client that was made on import has the parent's address and token. Lead it to this fork's gateway."""
+        parents, self._gateway = self._gateway, None
+        if parents is None:
+            return
+        own = self._started()
+        own.standing_token = parents.standing_token
+        connect = socket.socket.connect
+
+        def redirected(sock: socket.socket, address: Any) -> None:
+            connect(sock, ("127.0.0.1", own.port) if address == ("127.0.0.1", parents.port) else address)
+
+        socket.socket.connect = redirected  # type: ignore[method-assign, assignment]
 
     def close(self) -> None:
         if self._gateway:

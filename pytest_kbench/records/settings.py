@@ -42,6 +42,7 @@ class Settings:
     exclude: Path | None = None
     limit: int | None = None
     attempts: int = 1
+    concurrency: int = 1
     shard: tuple[int, int] | None = None
     timeout_s: float | None = None
     timeout_multiplier: float = 1.0

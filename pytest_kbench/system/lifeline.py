@@ -10,9 +10,6 @@ import subprocess
 import sys
 import threading
 
-OWNER = f"{os.getpid()}-{os.urandom(4).hex()}"
-"""Names what this process starts and makes."""
-
 _WATCH = """
 while read -r line; do sessions=$line; done
 [ "$sessions" = goodbye ] || exec "$@" $sessions
@@ -25,13 +22,25 @@ clean_up_after(sys.argv[2], set(map(int, sys.argv[3:])))
 """
 
 
-def mark_variable(owner: str = OWNER) -> str:
+def mark_variable(owner: str | None = None) -> str:
     """Inherited by all that `owner` starts. Being part of the name, it survives a kbench run inside another."""
-    return f"KBENCH_OWNER_{owner.replace('-', '_')}"
+    return f"KBENCH_OWNER_{(owner or LIFELINE.owner).replace('-', '_')}"
 
 
 class _Lifeline:
     def __init__(self) -> None:
+        self._begin()
+
+    def start_afresh(self) -> None:
+        """In a fork, which needs a watcher and a name of its own."""
+        if self._watcher:
+            os.close(self._pipe)
+            self._watcher.returncode = 0  # not our child
+        self._begin()
+
+    def _begin(self) -> None:
+        self.owner = f"{os.getpid()}-{os.urandom(4).hex()}"
+        """Names what this process starts and makes."""
         self._lock = threading.Lock()
         self._sessions: set[int] = set()
         self._watcher: subprocess.Popen[bytes] | None = None
@@ -45,7 +54,7 @@ class _Lifeline:
                 return
             theirs, self._pipe = os.pipe()
             package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-            clean_up = [sys.executable, "-I", "-S", "-c", _CLEAN_UP, package_parent, OWNER]
+            clean_up = [sys.executable, "-I", "-S", "-c", _CLEAN_UP, package_parent, self.owner]
             self._watcher = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCH, "kbench-lifeline", *clean_up],
                 stdin=theirs,

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_kbench.system.descendants import kill_descendants
-from pytest_kbench.system.lifeline import LIFELINE, OWNER, mark_variable
+from pytest_kbench.system.lifeline import LIFELINE, mark_variable
 
 _HOME_NAME = re.compile(r"kbench-(\d+-[0-9a-f]{8})")
 _LOCK = "owner.lock"
@@ -37,6 +37,12 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
     finally:
         remove_tree(folder)
+
+
+def start_afresh() -> None:
+    """In a fork: what it starts and makes must be cleaned up when it dies, whatever its parent does."""
+    LIFELINE.start_afresh()
+    _home.cache_clear()
 
 
 def leave_note(argv: Sequence[str]) -> Path:
@@ -79,7 +85,7 @@ def _home_of(owner: str) -> str:
 @functools.cache
 def _home() -> str:
     LIFELINE.attach()
-    home = _home_of(OWNER)
+    home = _home_of(LIFELINE.owner)
     os.makedirs(home, 0o700, exist_ok=True)
     # Locked before it has its name, so that no sweep can take this process for dead.
     lock, aside = tempfile.mkstemp(dir=home)

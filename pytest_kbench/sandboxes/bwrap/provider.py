@@ -62,8 +62,8 @@ class Launcher:
         """At most one, in which nothing has run."""
 
     def take(self, arguments: Sequence[str], mounted: Iterable[Path]) -> Init:
-        # A spare would go on showing a mounted folder that has since been replaced.
-        kind = tuple(arguments), tuple(os.stat(path).st_ino for path in mounted)
+        # A spare would go on showing a mounted folder that has since been replaced, and a fork's is its parent's.
+        kind = os.getpid(), tuple(arguments), tuple(os.stat(path).st_ino for path in mounted)
         spare = self._spares.pop(kind, None)
         init = spare if spare and spare.process.poll() is None else Init(arguments)
         if spare or kind == self._last:

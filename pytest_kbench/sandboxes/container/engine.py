@@ -14,7 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Completed
 from pytest_kbench.records.settings import Options
-from pytest_kbench.system.lifeline import OWNER
+from pytest_kbench.system.lifeline import LIFELINE
 from pytest_kbench.system.process import Family, wait_for_exit
 from pytest_kbench.system.scratch import leave_note
 
@@ -77,7 +77,7 @@ class Engine:
     @contextlib.contextmanager
     def new_container(self) -> Iterator["Reservation"]:
         """A name for a container that is removed on exit, or else after this process has ended."""
-        reservation = Reservation(f"kbench-{OWNER}-{os.urandom(3).hex()}")
+        reservation = Reservation(f"kbench-{LIFELINE.owner}-{os.urandom(3).hex()}")
         remove = "rm", "--force", "--volumes", reservation.name
         note = leave_note([self.program, *remove])
 
@@ -111,6 +111,6 @@ class Engine:
 class Reservation:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.flags = [f"--name={name}", f"--label=kbench.owner={OWNER}", "--stop-timeout=0"]
+        self.flags = [f"--name={name}", f"--label=kbench.owner={LIFELINE.owner}", "--stop-timeout=0"]
         self.gone = False
         """Set this if the container is known to have removed itself."""
