@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,19 +20,56 @@ from pytest_kbench.engine.terminal import Terminal
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import ErrorInfo
-from pytest_kbench.records.result import Result
+from pytest_kbench.records.result import Flag, Result
 from pytest_kbench.runs.store import RunDirectory, refuse_half_begun, refuse_used, reserve
 from pytest_kbench.system.scratch import sweep
-from pytest_kbench.system.text import tail
+from pytest_kbench.system.text import printable, tail
 
 PROVIDER_ERRORS_TO_STOP = 5
 """In a row. By then the key or the provider is down, and the rest would fail too."""
+CRASHES_TO_STOP = 5
+"""Alike, in a row, and with no model call. By then the agent cannot start, which says nothing of its skill."""
 
 
 @dataclass
 class _OpenRun:
     directory: RunDirectory
     retries: dict[tuple[str, int], int] = field(default_factory=dict)
+    crashes: list[Result] = field(default_factory=list)
+    """The latest results, for as long as each was a crash like the first."""
+
+    def note_crash(self, result: Result) -> str | None:
+        """Once there are enough of them, they are stored anew as errors, and this says why the run stops."""
+        likeness = _crash_likeness(result)
+        if likeness is None or (self.crashes and likeness != _crash_likeness(self.crashes[0])):
+            self.crashes.clear()
+        if likeness is None or self.directory.info.derived_from:
+            return None
+        self.crashes.append(result)
+        if len(self.crashes) < CRASHES_TO_STOP:
+            return None
+        doubt = Flag(
+            kind="unverified_excuse", detail="the agent crashed as it did in other trials, with no model call"
+        )
+        for crash in self.crashes if len(self.crashes) == CRASHES_TO_STOP else [result]:
+            if crash.scored:
+                excused = {"status": "infra_error", "failure_kind": "agent_cannot_start", "reason": None}
+                self.directory.add(
+                    crash.model_copy(update={**excused, "integrity": (*crash.integrity, doubt)})
+                )
+        said = result.error.message if result.error else result.status
+        return (
+            f"{CRASHES_TO_STOP} trials in a row crashed alike, before any model call: {printable(tail(said))}"
+        )
+
+
+def _crash_likeness(result: Result) -> str | None:
+    """What a crash with no model call says, without what differs from one trial to the next."""
+    crashed = result.agent_status in ("agent_error", "invalid_adapter", "infra_error")
+    if result.ok or not crashed or result.model_calls or result.usage or result.error is None:
+        return None
+    said = re.sub(rf"(?<!\w){re.escape(result.instance_id)}(?!\w)", "", result.error.message)
+    return re.sub(r"\S*[/\d]\S*", "", said)  # paths, times and process ids
 
 
 class Recorder:
@@ -217,6 +255,7 @@ class Recorder:
             result = resume.after_errors(result, earlier, directory.flags_set_aside(*result.key))
         try:
             directory.add(result)
+            cannot_start = run.note_crash(result)
             shown = {"harness": result.harness, "model": result.model}  # news if a fixture supplied them
             if any(getattr(directory.info, name) != value for name, value in shown.items()):
                 directory.save_info(directory.info.model_copy(update=shown))
@@ -231,7 +270,9 @@ class Recorder:
         reason = self._gates.observe(directory, result) if self._gates else None
         if self._provider_errors >= PROVIDER_ERRORS_TO_STOP:
             reason = f"{self._provider_errors} provider errors in a row"
-        if reason and self._awaited:
+        if cannot_start:
+            self._stop(cannot_start)
+        elif reason and self._awaited:
             self._stop(reason)
 
     def _stop(self, reason: str) -> None:

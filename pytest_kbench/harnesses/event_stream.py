@@ -16,7 +16,7 @@ from pytest_kbench.system.text import tail
 Event = dict[str, Any]
 
 LONGEST_LINE = 32 * 2**20
-_CANNOT_START = (126, 127)
+
 ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
 """What reading an event raises when a known field has changed its form. Such an event is skipped."""
 
@@ -86,14 +86,15 @@ class EventStream(abc.ABC):
             "usage": self.usage,
         }
         code = completed.exit_code
+        answered = any(event.role == "assistant" or event.tool_name for event in self.trace)
         if completed.timed_out:
-            if not self.retry_notice or any(e.role == "assistant" or e.tool_name for e in self.trace):
+            if not self.retry_notice or answered:
                 return Outcome(status="timeout", failure_kind="exit_124", **seen)
             failure = api_failure(f"the model never answered: {self.retry_notice}", None)
         elif code == 0 and self.succeeded:
             return Outcome(**seen)
         else:
-            failure = self.blame(completed) or _crash(completed, began=bool(self.session_id or self.trace))
+            failure = self.blame(completed) or _crash(completed, answered=answered)
         kind = failure.kind or f"exit_{code}"
         return Outcome(
             status=failure.status, failure_kind=kind, error=ErrorInfo(message=failure.message), **seen
@@ -109,10 +110,11 @@ class EventStream(abc.ABC):
         self.add("tool_result", at=at, call_id=id, message=text, extra={"isError": is_error})
 
 
-def _crash(completed: Completed, *, began: bool) -> Failure:
+def _crash(completed: Completed, *, answered: bool) -> Failure:
     said = f":\n{tail(completed.stderr)}" if completed.stderr.strip() else ""
-    if not began and (completed.exit_code in _CANNOT_START or b"GLIBC_" in completed.stderr):
-        return Failure(f"the agent's program cannot start in this sandbox{said}", "infra_error")
+    if not answered:  # no model has had a say. If the gateway saw a call all the same, it overrules this
+        how = "ran out of memory" if completed.out_of_memory else f"exited with code {completed.exit_code}"
+        return Failure(f"the agent's program {how} before its first model call{said}", "infra_error")
     if completed.out_of_memory:
         return Failure("the agent ran out of memory", kind="out_of_memory")
     if completed.exit_code == 0:
