@@ -47,6 +47,8 @@ OPTIONS = {
     "resume": ("DIR", "run what is missing from this run or ended in an error"),
     "record": ("DIR", "save the model traffic"),
     "replay": ("DIR", "answer model calls from a recording, with no key"),
+    "cache": ("DIR", "answer model calls from a recording while they match, go live from there, and save"),
+    "rate_limit": ("N/min", "the most model calls that the whole session sends, such as 600/min or 10/s"),
     "max_cost": ("USD", "start no trial once the run has cost this much"),
     "max_trial_cost": ("USD", "stop an agent that has cost this much in one trial"),
     "min_pass_rate": ("X", "gate: fail below this pass rate, from 0 to 1"),

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.secrets import is_secret_name, secrets_in, without_password
 
-_PATHS = ("run_dir", "resume", "record", "replay", "baseline", "exclude", "mount")
+_PATHS = ("run_dir", "resume", "record", "replay", "cache", "baseline", "exclude", "mount")
 _NAMES_OR_PATHS = ("dataset", "harness")
 _NOT_REPEATED = ("run_id", "run_dir", "resume", "max_cost", "min_pass_rate", "baseline", "stop_early")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -62,6 +63,24 @@ def _holds_secret(key: str, value: str) -> bool:
     return is_secret_name(key) or any(secrets_in({key: value}, guess=False))
 
 
+def mending_command(config: pytest.Config, given: Mapping[str, Any]) -> str:
+    """This replay as a command that calls the models for what has changed, and saves that."""
+    dropped = tuple(map(flag, ("replay", "run_dir", "run_id", "resume")))
+    words, typed = ["pytest"], iter(map(str, config.invocation_params.args))
+    for word in typed:
+        if word in dropped:
+            next(typed, None)
+        elif word.partition("=")[0] not in dropped:
+            words.append(word)
+    if "resume" in given:
+        kept = {name: value for name, value in repeatable_options(given).items() if name != "replay"}
+        words += (f"{flag(n)}={one}" for n, v in kept.items() for one in (v if isinstance(v, list) else [v]))
+    if config.getini("kbench_replay"):
+        words += ("-o", "kbench_replay=")
+    folder = given["replay"].removeprefix(f"{config.invocation_params.dir}{os.sep}")
+    return shlex.join([*words, f"{flag('cache')}={folder}"])
+
+
 def refuse_rootdir_trap(config: pytest.Config) -> None:
     """pytest picks its rootdir before it knows our options, so it takes an existing PATH for a test path."""
     here = config.invocation_params.dir
@@ -82,8 +101,8 @@ def refuse_rootdir_trap(config: pytest.Config) -> None:
 
 
 def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, Any]) -> Settings:
-    for one, other in (("record", "replay"), ("run_dir", "resume")):
-        if one in given and other in given and (one == "record" or given[one] != given[other]):
+    for one, other in (*itertools.combinations(("record", "replay", "cache"), 2), ("run_dir", "resume")):
+        if one in given and other in given and (one != "run_dir" or given[one] != given[other]):
             raise UsageError(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
     for mount in given.get("mount", ()):
         if not os.path.exists(mount):
@@ -119,6 +138,8 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         resume=_path(given, "resume"),
         record=_path(given, "record"),
         replay=_path(given, "replay"),
+        cache=_path(given, "cache"),
+        rate_limit_per_s=_rate(given.get("rate_limit")),
         max_cost_usd=_number(given, "max_cost", "dollars, above 0"),
         max_trial_cost_usd=_number(given, "max_trial_cost", "dollars, above 0"),
         min_pass_rate=_number(given, "min_pass_rate", "a share from 0 to 1, such as 0.8", zero=True, most=1),
@@ -175,6 +196,15 @@ def _count(given: Mapping[str, Any], name: str, *, most: int = 10**9) -> int | N
     if name in given and not (given[name].isdecimal() and 1 <= int(given[name]) <= most):
         raise UsageError(f"{flag(name)} takes a whole number from 1 to {most:,}, not {given[name]!r}.")
     return int(given[name]) if name in given else None
+
+
+def _rate(text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(?:/\s*(?:(s|sec|second)|m|min|minute))?", text.lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"--kbench-rate-limit takes calls above 0, such as 600/min or 10/s, not {text!r}.")
+    return float(match[1]) / (1 if match[2] else 60)
 
 
 def _shard(text: str | None) -> tuple[int, int] | None:

@@ -17,6 +17,7 @@ from pytest_kbench.engine.preflight import Preflight, refuse_bad_plan, refuse_ba
 from pytest_kbench.engine.scheduling import Durations
 from pytest_kbench.engine.state import Engine, Plan, PlannedRun, usage_errors
 from pytest_kbench.engine.terminal import Terminal
+from pytest_kbench.gateway.rate_limit import forget_rate_limits
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import ErrorInfo
@@ -89,7 +90,7 @@ class Recorder:
         self._model_s = 0.0
         """How long the trials have waited for models."""
         self._durations = Durations(engine.config)
-        self._terminal = Terminal(engine.config)
+        self._terminal = Terminal(engine)
         engine.config.pluginmanager.register(self._terminal, "kbench-terminal")
 
     @pytest.hookimpl(tryfirst=True)
@@ -223,6 +224,7 @@ class Recorder:
             self._model_s += payload["model_s"]
             if result.scored or str(report.outcome) != "rerun":
                 self._store(report.nodeid, planned, result)
+                self._terminal.fold_divergence(report, result)
         elif report.failed or report.skipped:
             self._store(report.nodeid, planned, self._without_trial(report, planned, "crashed" in payload))
 
@@ -286,6 +288,7 @@ class Recorder:
             return
         with contextlib.suppress(OSError):
             self._durations.save()
+        forget_rate_limits(self._engine.folder)
         runs = [run.directory for run in self._runs.values()]
         ending = Ending(session.exitstatus, self._stopped is not None, self._other_failure)
         session.exitstatus, self._terminal.closing = close_runs(

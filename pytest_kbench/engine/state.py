@@ -162,7 +162,9 @@ class Engine:
         """Where an agent could find answers."""
         paths = [path for dataset in self.datasets.values() for path in dataset.paths]
         paths += [self.folder, self.settings.root / ".kbench", samples_dir(), cache_dir() / "datasets"]
-        paths += filter(None, (self.settings.record, self.settings.replay, self.settings.baseline))
+        paths += filter(
+            None, (self.settings.record, self.settings.replay, self.settings.cache, self.settings.baseline)
+        )
         return tuple(dict.fromkeys(path.resolve() for path in paths))
 
     def planned(self, item: pytest.Item) -> PlannedTrial:

@@ -7,9 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kbench.engine.config import mending_command
+from pytest_kbench.engine.state import Engine
+from pytest_kbench.gateway.rate_limit import slowdown
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.sandbox import SandboxProvider
 from pytest_kbench.records.status import ERRORS
+from pytest_kbench.reports.figures import counted
+from pytest_kbench.runs.compare import some_of
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.text import duration, printable
 
@@ -19,8 +24,10 @@ _EVERY_TRIAL_UP_TO = 100
 
 
 class Terminal:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._config = engine, engine.config
+        self._diverged: dict[str, tuple[str, list[str]]] = {}
+        """For each way in which a replay has diverged: the first message, and the instances."""
         self._trial_ids: frozenset[str] = frozenset()
         self._own_lines = False
         self._logging = False
@@ -103,6 +110,28 @@ class Terminal:
         """For a report that was logged as one of the setup, so that JUnit counts an error and no failure."""
         report.when, report.kbench_error = "call", True  # type: ignore[attr-defined]
 
+    def fold_divergence(self, report: pytest.TestReport, result: Result) -> None:
+        """Once JUnit has the whole report. A difference that many trials share is shown once, at the end."""
+        if result.divergence and result.error and not result.scored and report.failed:
+            _, names = self._diverged.setdefault(result.divergence, (result.error.message, []))
+            names.append(result.instance_id)
+            number = list(self._diverged).index(result.divergence) + 1
+            report.longrepr = f"{result.status}: the replay has diverged; see difference {number} below"
+
+    def _divergence_lines(self) -> list[str]:
+        lines = []
+        for number, (message, names) in enumerate(self._diverged.values(), 1):
+            trials = f"{counted(len(names), 'trial')} ({some_of(dict.fromkeys(names))})"
+            lines += [f"difference {number}, in {trials}: {message}", ""]
+        if lines:
+            command = mending_command(self._config, self._engine.given)
+            lines += [
+                f"To record what has changed, with a key: {self._engine.redactor.text(command)}",
+                "To mask what may vary, add: --kbench-option replay.NAME=REGEX",
+                "",
+            ]
+        return list(map(printable, lines))
+
     def progress(self, run: RunDirectory, result: Result) -> None:
         self._done += 1
         self._passed += result.ok
@@ -119,6 +148,7 @@ class Terminal:
         tally = f"{self._passed} passed" + (f", {self._errors} in error" if self._errors else "")
         if self._done < total:
             tally += f", about {duration((now - self._began) / self._done * (total - self._done))} left"
+            tally += f" ({held})" if (held := slowdown(self._engine.folder)) else ""
         name = result.instance_id + (f" #{result.attempt}" if run.info.attempts > 1 else "")
         name += f" ({run.info.label})" if self._runs > 1 else ""
         status: str = "unsupported" if result.status == "unsupported_capability" else result.status
@@ -137,5 +167,5 @@ class Terminal:
         yield  # after pytest's own list of failures, so that the table is what stays on the screen
         if self.closing:
             terminalreporter.write_sep("=", "kbench")
-            for line in self.closing:
+            for line in (*self._divergence_lines(), *self.closing):
                 terminalreporter.write_line(line)

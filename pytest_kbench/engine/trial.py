@@ -59,7 +59,6 @@ class RunningTrial:
         self.files = TrialFolder(self.run_dir, planned.folder, engine.redactor.copy())
         self.started_at = timestamp()
         self.began = time.monotonic()
-        self.agent_s = 0.0
         self.outcomes: list[Outcome] = []
         self.events: list[TraceEvent] = []
         self.flags: list[Flag] = []
@@ -74,7 +73,7 @@ class RunningTrial:
         self._mode: Mode = mode
         self._sandbox: Sandbox | None = None
         self._stack = contextlib.ExitStack()
-        self._link: TrialModels | None = None
+        self.models: TrialModels | None = None
 
     def open(self) -> None:
         """Raises `NotStarted` if the trial must stay missing."""
@@ -88,7 +87,7 @@ class RunningTrial:
         if self._checked_late:
             self._check_late()
         connection = self._engine.models.connect(self, self.harness, self._key, self.attempt, self.run_dir)
-        self._link = self._stack.enter_context(connection)
+        self.models = self._stack.enter_context(connection)
 
     def _check_late(self) -> None:
         """What the controller could not check, because a fixture supplies part of the run."""
@@ -104,6 +103,11 @@ class RunningTrial:
 
     def close(self) -> None:
         self._stack.close()
+
+    @property
+    def agent_s(self) -> float:
+        """Without the gateway's waits."""
+        return self.models.agent_s if self.models else 0
 
     @property
     def isolation(self) -> Isolation:
@@ -134,16 +138,16 @@ class RunningTrial:
         self.events.extend(events)
 
     def agent_env(self) -> dict[str, str]:
-        assert self._link
-        return {**self.settings.env, **self._link.env()}
+        assert self.models
+        return {**self.settings.env, **self.models.env()}
 
     def model_access(self, *, from_host: bool = False) -> ModelAccess | None:
-        assert self._link
-        return self._link.access(from_host=from_host)
+        assert self.models
+        return self.models.access(from_host=from_host)
 
     def helper_model(self, role: str, model: str) -> ModelAccess:
-        assert self._link
-        return self._link.helper(role, model)
+        assert self.models
+        return self.models.helper(role, model)
 
     def agent_timeout(self, default_s: float | None = None) -> float:
         limit = self.settings.timeout_s or self.instance.timeout_s or default_s or self.harness.timeout_s
@@ -153,6 +157,8 @@ class RunningTrial:
     def agent_sandbox(self, spec: SandboxSpec) -> Iterator[Sandbox]:
         needs = self.agent.needs(self.isolation)
         network = {None: spec.agent_network, "all": PUBLIC}.get(self.settings.network, OFFLINE)
+        if self.models and self.models.keeps_offline:
+            network = OFFLINE
         spec = dataclasses.replace(
             spec,
             agent_network=network,
@@ -196,13 +202,8 @@ class RunningTrial:
         return self._call(lambda: cast(SessionHarness, self.agent).step(turn, self), turn.timeout_s)
 
     def _call(self, agent: Callable[[], Outcome], timeout_s: float) -> Outcome:
-        assert self._link
-        began = time.monotonic()
-        try:
-            outcome = agent()
-        finally:
-            self.agent_s += time.monotonic() - began
-        outcome = self._link.settle(outcome)
+        assert self.models
+        outcome = self.models.run_agent(agent, timeout_s)
         if outcome.status == "timeout" and outcome.error is None:
             error = ErrorInfo(type="timeout", message=f"the agent phase passed its limit of {timeout_s:g} s")
             outcome = dataclasses.replace(outcome, error=error)
@@ -296,6 +297,7 @@ def _essentials(
         "ended_at": timestamp(),
         "elapsed_ms": round((time.monotonic() - trial.began) * 1000),
         "agent_ms": round(trial.agent_s * 1000),
+        **(trial.models.result_fields(trial.events) if trial.models else {}),
         "usage": Usage.total(outcome.usage for outcome in trial.outcomes if outcome.usage),
         "tags": trial.instance.tags or None,
         "labels": dict(trial.instance.labels) or None,

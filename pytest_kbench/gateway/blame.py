@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.status import SCORED, Status
+from pytest_kbench.system.clock import CLOCK
 
 _FROM_THE_WIRE = ("model_call", "tool_call", "tool_result")
 _CLAIMED_EXCUSES = ("provider_error", "infra_error", "benchmark_error")
@@ -89,6 +91,42 @@ _REFERENCE = re.compile(
 )
 
 
+class AgentTime:
+    """One task or step: its limit, and how much of its time went to the gateway's waits."""
+
+    def __init__(self, limit_s: float, longest_wait_s: float | None) -> None:
+        self.limit_s = limit_s
+        self.waited_s = 0.0
+        # An agent can work on while a call of its own waits, so the clock must not stop for ever.
+        self._longest_wait_s = max(3 * limit_s, 60) if longest_wait_s is None else longest_wait_s
+        self._began = self._counted_until = time.monotonic()
+        self._ended: float | None = None
+
+    @property
+    def own_s(self) -> float:
+        return max((self._ended or time.monotonic()) - self._began - self.waited_s, 1e-6)
+
+    def end(self) -> None:
+        self._ended = time.monotonic()
+
+    def count_wait(self, start: float, end: float) -> None:
+        """Calls that wait side by side stop the clock once."""
+        if self._ended is None and (new_s := end - max(start, self._counted_until)) > 0:
+            CLOCK.give_back(min(new_s, max(self._longest_wait_s - self.waited_s, 0)))
+            self.waited_s += new_s
+            self._counted_until = end
+
+    def was_cut_short(self) -> Ruling | None:
+        """For an agent that timed out: the waits passed their bound, or its own timer knew nothing of them."""
+        if not self.own_s < 0.9 * self.limit_s < self.own_s + self.waited_s:
+            return None
+        message = (
+            f"the agent had only {self.own_s:.0f} s of its {self.limit_s:g} s: its calls waited {self.waited_s:.0f} s "
+            "for rate limits and retries. Run fewer trials at once, or raise --kbench-option gateway.max_wait=SECONDS."
+        )
+        return Ruling("provider_error", "long_waits", message)
+
+
 class Blame:
     """Follows the agent's calls to generate during one trial. Not safe for threads by itself."""
 
@@ -105,7 +143,7 @@ class Blame:
 
     def succeeded(self, call: ModelCall) -> None:
         self._served, self.overflow = True, None
-        if self._counts(call):
+        if self.counts(call):
             self._cuts, self.trouble = 0, None
 
     def failed(self, call: ModelCall, failure: ProviderFailure, *, for_good: bool) -> Ruling | None:
@@ -117,7 +155,7 @@ class Blame:
             return None
         if not (failure.passing or _on_usual_path(call)):
             return None
-        if not self._counts(call):
+        if not self.counts(call):
             self.doubt = True
             return None
         self.trouble = Ruling(
@@ -127,10 +165,10 @@ class Blame:
 
     def was_cut(self, call: ModelCall, failure: ProviderFailure) -> Ruling | None:
         self.doubt |= failure.providers_fault
-        self._cuts += failure.providers_fault and self._counts(call)
+        self._cuts += failure.providers_fault and self.counts(call)
         return self.failed(call, failure, for_good=failure.account or self._cuts >= CUTS_TO_GIVE_UP)
 
-    def _counts(self, call: ModelCall) -> bool:
+    def counts(self, call: ModelCall) -> bool:
         return self._model is None or call.upstream.provider.name == self._provider
 
     def _opening_is_refused(self, call: ModelCall, failure: ProviderFailure) -> bool:

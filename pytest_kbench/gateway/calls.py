@@ -1,4 +1,4 @@
-"""One request to the gateway."""
+"""One request to the gateway, and the trace that a trial's requests make."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ AGENT = "agent"
 """The role of the one under test. A judge or a simulator has another."""
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class ModelCall:
     role: str
     upstream: Upstream
@@ -30,6 +30,12 @@ class ModelCall:
     body: bytes
     started_at: str = field(default_factory=timestamp)
     began: float = field(default_factory=time.monotonic)
+    silent_since: float | None = None
+    """When the provider got it, or last sent a part of its reply. None while the gateway holds it back."""
+    abandoned: bool = False
+    """The agent that made it has ended."""
+    cached: bool = False
+    """A recording answered it."""
 
     @functools.cached_property
     def wire(self) -> WireName | None:
@@ -79,6 +85,8 @@ class _Seen:
     latency_ms: int
     results: list[Message]
     model: str
+    asked_for: str
+    cached: bool
     answer: ModelReply
 
 
@@ -103,7 +111,10 @@ class Tracer:
         ]
         self._result_ids.update(result.call_id for result in results)
         model = answer.model or call.model
-        self._seen.append(_Seen(call.began, call.started_at, round(latency_s * 1000), results, model, answer))
+        latency_ms = round(latency_s * 1000)
+        self._seen.append(
+            _Seen(call.began, call.started_at, latency_ms, results, model, call.model, call.cached, answer)
+        )
 
     def take(self) -> list[TraceEvent]:
         """The events since the last time."""
@@ -137,6 +148,10 @@ class Tracer:
         self._steps += 1
         extra = {"model": seen.model, "latencyMs": seen.latency_ms, "usage": _stored(seen.answer.usage)}
         extra |= given(reasoning=seen.answer.reasoning, stoppedBy=seen.answer.stopped_by)
+        if seen.asked_for != seen.model:
+            extra["requestedModel"] = seen.asked_for
+        if seen.cached:
+            extra["cached"] = True
         text = seen.answer.text or None
         events = [
             TraceEvent(type="model_call", ts=seen.started_at, step_id=self._steps, message=text, extra=extra)

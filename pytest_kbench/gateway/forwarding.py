@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import re
+import time
 from collections.abc import Callable, Iterator
 from urllib.parse import unquote
 
 from pytest_kbench.gateway.calls import ModelCall
+from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.providers.loopback import KEY_HEADERS
 from pytest_kbench.providers.transport import Response, retrying, send
@@ -32,23 +34,41 @@ _NOT_SENT = {*_PER_CONNECTION, *KEY_HEADERS, "host", "cookie", "x-goog-fieldmask
 # Besides the key: Google's switches that would hide the token counts, or make a good reply look broken.
 _NOT_ASKED = re.compile(r"\$?(?:key|fields|callback)(?:=|$)|\$?alt=(?!sse$|json$)|$")
 _NOT_RETURNED = {*_PER_CONNECTION, "content-encoding", "set-cookie", "alt-svc"}
+_FREE_REFUSALS = 10
+"""While a provider serves the rest of the session, a 429 only means that it was not this call's turn."""
 
 
 class Forwarding:
-    def __init__(self, call: ModelCall) -> None:
-        self._call = call
+    def __init__(self, call: ModelCall, limit: RateLimit, hold: Callable[[float], object]) -> None:
+        """`hold` sleeps for the rate limit, or raises to give the call up."""
+        self._call, self._limit, self._hold = call, limit, hold
+        self._free_refusals = _FREE_REFUSALS
         options = (call.fields or {}).get("stream_options")
         self._options = options if isinstance(options, dict) else {}
         self.asks_for_usage = call.wire == "chat" and call.stream and not self._options.get("include_usage")
         """OpenAI Chat streams carry no token counts unless asked to, and most agents do not ask."""
 
     def response(self, wait: Callable[[ProviderFailure, float], bool]) -> Response:
-        response = retrying(self._call.upstream, self._attempt, wait)
+        response = retrying(self._call.upstream, self._in_turn if self._call.wire else self._attempt, wait)
         headers = {name: value for name, value in response.headers.items() if name not in _NOT_RETURNED}
         return dataclasses.replace(response, headers=headers)
 
+    def _in_turn(self) -> Response:
+        while True:
+            self._limit.take_turn(self._hold)
+            response = self._attempt()
+            failure = response.failure
+            if failure is None:
+                self._limit.admitted(response.headers)
+            if not (failure and failure.passing and failure.status == 429):
+                return response
+            if not (self._limit.refused(response.headers, failure.retry_after_s) and self._free_refusals):
+                return response
+            self._free_refusals -= 1
+
     def _attempt(self) -> Response:
         call = self._call
+        call.silent_since = time.monotonic()
         headers = {name: value for name, value in call.headers.items() if name not in _NOT_SENT}
         query = [part for part in call.query.split("&") if not _NOT_ASKED.match(unquote(part))]
         response = self._send(headers, query)

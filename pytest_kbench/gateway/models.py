@@ -6,17 +6,27 @@ import functools
 import os
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_kbench.gateway.blame import Traffic, settled
-from pytest_kbench.gateway.routes import Routes, check_requirements, gateway_enabled, secrets_of
+from pytest_kbench.gateway.blame import AgentTime, Traffic, settled
+from pytest_kbench.gateway.calls import AGENT, ModelCall
+from pytest_kbench.gateway.rate_limit import RateLimit
+from pytest_kbench.gateway.routes import (
+    Routes,
+    check_requirements,
+    gateway_enabled,
+    longest_wait_s,
+    refuse_damaged_cache,
+    secrets_of,
+)
 from pytest_kbench.providers.access import Upstream, UpstreamAccess
 from pytest_kbench.providers.prices import Prices
 from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess
-from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.outcome import Outcome, TraceEvent
 from pytest_kbench.records.sandbox import Isolation, Sandbox
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.files import folder_name
@@ -33,6 +43,8 @@ _NO_KEY = "sk-kbench-no-network"
 
 
 class TrialModels:
+    """One trial's way to its models. The gateway loads and starts only once the trial has a use for it."""
+
     def __init__(
         self,
         context: Context,
@@ -41,6 +53,7 @@ class TrialModels:
         gateway: Callable[[], "Gateway"],
         spend: Callable[[float | None], None],
         recording: Path | None,
+        session: Path,
     ) -> None:
         self._context = context
         self._settings = context.settings
@@ -49,6 +62,11 @@ class TrialModels:
         self._gateway = gateway
         self._spend = spend
         self._recording = recording
+        self._session = session
+        self._times: list[AgentTime] = []
+        self._traced = False
+        self._finished = True
+        """No task or step of the agent's has ended in a crash or a timeout."""
         self._meter: Meter | None = None
         self._guards = contextlib.ExitStack()
         self._file: RecordingFile | None = None
@@ -101,13 +119,55 @@ class TrialModels:
         token = self._admit(f"{role} helper" if role == "agent" else role, {upstream.provider.name: upstream})
         return _through(self._gateway().url, token, upstream, name)
 
-    def settle(self, outcome: Outcome) -> Outcome:
+    @property
+    def agent_s(self) -> float:
+        return sum(time.own_s for time in self._times)
+
+    @property
+    def keeps_offline(self) -> bool:
+        """In a replay, an agent that we do not know could reach a model by any road that is open."""
+        settings, harness = self._settings, self._harness
+        is_unknown = harness.uses_model == "optional" and not harness.on_host
+        return bool(
+            settings.replay and not settings.network and is_unknown and self._context.isolation != "none"
+        )
+
+    def result_fields(self, trace: Sequence[TraceEvent]) -> dict[str, object]:
+        calls = [event.extra or {} for event in trace if event.type == "model_call"]
+        names = (call.get("requestedModel") or call.get("model") for call in calls)
+        cached_usd = [
+            call.get("usage", {}).get("costUsd") for call in calls if call.get("cached") and self._replayer
+        ]
+        divergence = self._replayer and self._replayer.divergence
+        return {
+            "wait_ms": round(sum(time.waited_s for time in self._times) * 1000) or None,
+            "models": dict(Counter(name for name in names if name and isinstance(name, str))) or None,
+            "cached_calls": len(cached_usd) or None,
+            "cached_cost_usd": sum(filter(None, cached_usd)) or None,
+            "divergence": divergence.change if divergence else None,
+        }
+
+    def run_agent(self, agent: Callable[[], Outcome], timeout_s: float) -> Outcome:
         """The outcome of one task or step, corrected by what was seen on the wire since the last one."""
+        time = AgentTime(timeout_s, longest_wait_s(self._settings))
+        self._times.append(time)
+        finished_so_far, self._finished = self._finished, False
+        try:
+            outcome = agent()
+        finally:
+            time.end()
+        self._finished = finished_so_far and outcome.status == "ok"
         self._spare_sandbox()
-        traffic = self._meter.take() if self._meter else Traffic()
+        traffic = (
+            self._meter.take(None if outcome.status == "ok" else timeout_s) if self._meter else Traffic()
+        )
+        self._traced |= bool(traffic.events)
         if traffic.ruling and traffic.ruling.kind == "unpriced_model":
             self._told = True
             raise NotStarted(traffic.ruling.message)
+        if outcome.status == "timeout" and not traffic.ruling and (ruling := time.was_cut_short()):
+            traffic = dataclasses.replace(traffic, ruling=ruling)
+            self._context.flag("unverified_excuse", "an agent can bring rate limits on itself")
         if outcome.usage and traffic.usage is None:
             outcome = self._with_own_usage(outcome)
         outcome = settled(outcome, traffic, self._context.flag)
@@ -119,15 +179,19 @@ class TrialModels:
         """Raises a `TrialError` for a divergence from the recording that no outcome has shown."""
         self._spare_sandbox()
         self._guards.close()
+        if not self._told:
+            self._flag_unseen_calls()
         if self._meter is None:
             return
         self._gateway().dismiss(self._meter)
         self._meter.close()
-        if self._recorder and not (self._unsettled or self._meter.provider_failed):
+        is_whole = not (self._unsettled or self._meter.provider_failed)
+        if self._recorder and is_whole and self._recording_has_changed():
             self._recorder.save()
-        if self._replayer and not self._told:
+        if self._replayer and self._settings.replay and not self._told:
             no_agent = self._harness.uses_model == "never"  # as when stored work is graded again
             leftover = None if self._unsettled or no_agent else self._replayer.leftover()
+            self._replayer.divergence = self._replayer.divergence or leftover
             if ruling := self._meter.ruling or (leftover and leftover.ruling):
                 raise TrialError(ruling.message, status=ruling.status, kind=ruling.kind)
 
@@ -141,8 +205,6 @@ class TrialModels:
 
     @functools.cached_property
     def _token(self) -> str:
-        from pytest_kbench.gateway.calls import AGENT
-
         return self._admit(AGENT, self._routes.upstreams)
 
     def _without_gateway(self) -> bool:
@@ -160,7 +222,6 @@ class TrialModels:
         return self._agent_sandbox.reach(self._gateway().port)
 
     def _admit(self, role: str, upstreams: dict[str, Upstream]) -> str:
-        from pytest_kbench.gateway.calls import AGENT
         from pytest_kbench.gateway.server import Permission
 
         whole_api = role == AGENT and self._context.isolation == "none"
@@ -171,13 +232,13 @@ class TrialModels:
         return token
 
     def _open_meter(self) -> "Meter":
-        from pytest_kbench.gateway.server import Meter, Terms
+        from pytest_kbench.gateway.server import Meter, MeterSetup
 
         if self._meter is None:
             settings = self._settings
             if self._recording:
                 self._open_recording(self._recording)
-            terms = Terms(
+            setup = MeterSetup(
                 provider=self._routes.provider,
                 model=self._routes.model,
                 fixed_opening=self._harness.uses_model == "always",
@@ -187,11 +248,13 @@ class TrialModels:
                 spend=self._spend,
                 flag=self._context.flag,
                 stop_agent=self._stop_agent,
+                rate_limit=self._rate_limit,
+                agent_time=lambda: self._times[-1] if self._times else None,
                 recorder=self._recorder,
                 replayer=self._replayer,
             )
-            self._meter = Meter(terms)
-            if self._replayer and self._harness.on_host:
+            self._meter = Meter(setup)
+            if settings.replay and self._harness.on_host:
                 from pytest_kbench.gateway.replay.player import forbidden
 
                 self._guards.enter_context(forbidden(self._routes.real_addresses(), self._meter.end))
@@ -204,10 +267,44 @@ class TrialModels:
 
         self._redactor.add_environment(self._routes.variables)
         self._file = RecordingFile(path, own_patterns(self._settings.options), self._redactor)
-        if self._settings.record:
+        if not self._settings.record:
+            try:
+                self._replayer = Replayer(self._file, goes_live=bool(self._settings.cache))
+            except UsageError as error:
+                raise NotStarted(f"--kbench-cache: {error}") from None
+            self._file = dataclasses.replace(self._file, patterns=self._replayer.patterns)
+        if not self._settings.replay:
             self._recorder = RecordingWriter(self._file)
-        else:
-            self._replayer = Replayer(self._file)
+
+    def _rate_limit(self, call: ModelCall) -> RateLimit:
+        return RateLimit(
+            self._session, f"{call.upstream.base_url} {call.model}", self._settings.rate_limit_per_s
+        )
+
+    def _recording_has_changed(self) -> bool:
+        """A cached trial that broke off early must not cost the calls that it did not reach."""
+        cache = self._replayer
+        return cache is None or bool(cache.live_roles or (self._finished and cache.leftover()))
+
+    def _flag_unseen_calls(self) -> None:
+        settings, context = self._settings, self._context
+        if not self._times or self._harness.uses_model == "never":
+            return
+        if (settings.record or settings.cache) and not self._traced and self._finished:
+            detail = "the agent made no call through the gateway: any that it makes elsewhere stays live in a replay"
+            context.flag("nothing_recorded", detail)
+        if not settings.replay:
+            return
+        is_unisolated = self._harness.on_host or context.isolation == "none"
+        if not (is_unisolated or settings.network == "all"):
+            return
+        keys = self._routes.other_keys(self._routes.variables if is_unisolated else settings.env)
+        if not self._traced:
+            context.flag(
+                "maybe_live", "the recording answered no call, and the agent could reach the network"
+            )
+        elif keys and self._harness.uses_model == "optional":
+            context.flag("maybe_live", f"the agent could reach the network with {', '.join(keys)}")
 
     def _note_folders(self) -> None:
         """Without isolation the agent sees host paths, which the next run or machine will not share."""
@@ -267,17 +364,25 @@ class Ledger:
         self._chosen_folder = settings.resume or settings.run_dir
         self._read: dict[Path, int] = {}
         self._total_usd = 0.0
+        self.has_gap = False
+        """This process has met a cost that it could not count."""
 
     def add(self, run_dir: Path, cost_usd: float | None) -> None:
+        self.has_gap |= cost_usd is None
         if cost_usd and cost_usd > 0:
             (run_dir / _FILE).parent.mkdir(parents=True, exist_ok=True)
             with open(run_dir / _FILE, "ab") as file:
                 file.write(b"%.10f\n" % cost_usd)
 
+    def session_of(self, run_dir: Path) -> Path:
+        alone = run_dir == self._chosen_folder or run_dir.parent.parts[-2:] == (".kbench", "runs")
+        return run_dir if alone else run_dir.parent
+
     def spent_usd(self, run_dir: Path) -> float:
         """By this run and the others of its session."""
-        alone = run_dir == self._chosen_folder or run_dir.parent.parts[-2:] == (".kbench", "runs")
-        for path in [run_dir / _FILE] if alone else run_dir.parent.glob(f"*/{_FILE}"):
+        for path in (
+            [run_dir / _FILE] if self.session_of(run_dir) == run_dir else run_dir.parent.glob(f"*/{_FILE}")
+        ):
             if os.path.exists(path):
                 with open(path, "rb") as file:
                     file.seek(self._read.setdefault(path, 0))
@@ -285,10 +390,6 @@ class Ledger:
                 self._read[path] += len(lines)
                 self._total_usd += sum(float(line) for line in lines.split() if line.count(b".") == 1)
         return self._total_usd
-
-
-if TYPE_CHECKING:
-    from pytest_kbench.gateway.server import Gateway
 
 
 class Models:
@@ -299,6 +400,7 @@ class Models:
         self._ledger = Ledger(settings)
         self._gateway: Gateway | None = None
         self._here = Path.cwd()
+        self._cache_checked = False
         self._environment: object = None
         self._routes: dict[tuple[HarnessInfo, str | None], Routes] = {}
 
@@ -306,6 +408,9 @@ class Models:
         self, harness: HarnessInfo, model: str | None, isolation: Isolation, helpers: Sequence[str]
     ) -> None:
         """On the controller, before any trial: a `UsageError` for a bad name or a missing key."""
+        if self._settings.cache and not self._cache_checked:
+            refuse_damaged_cache(self._settings.cache)
+            self._cache_checked = True
         check_requirements(self._settings, harness, model, isolation, helpers)
 
     @contextlib.contextmanager
@@ -319,16 +424,27 @@ class Models:
                 f"${spent_usd:.4g} is spent, and --kbench-max-cost is ${settings.max_cost_usd:g}"
             )
 
+        if settings.max_cost_usd and self._ledger.has_gap:
+            raise NotStarted("a model's reply had no known cost, so --kbench-max-cost cannot be kept")
+
         def spend(cost_usd: float | None) -> None:
             if not settings.replay:
                 self._ledger.add(run_dir, cost_usd)
 
         recording = None
-        if folder := settings.record or settings.replay:
+        if folder := settings.record or settings.replay or settings.cache:
             name = folder_name(context.instance_id) + (f"+{attempt}" if attempt > 1 else "")
             recording = folder.joinpath(*map(folder_name, filter(None, run)), f"{name}.json")
         with contextlib.closing(
-            TrialModels(context, harness, self._routes_now, self._started, spend, recording)
+            TrialModels(
+                context,
+                harness,
+                self._routes_now,
+                self._started,
+                spend,
+                recording,
+                self._ledger.session_of(run_dir),
+            )
         ) as models:
             yield models
 

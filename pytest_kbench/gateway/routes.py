@@ -1,9 +1,14 @@
-"""Which providers a trial may call, and where each of them really is."""
+"""Which providers a trial may call, where each really is, and what a run needs of them before it starts."""
 
 import contextlib
-from collections.abc import Sequence
+import errno
+import os
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from pydantic import Field
 
 from pytest_kbench.providers.access import (
     PROVIDERS,
@@ -82,6 +87,13 @@ class Routes:
                 variables |= dict.fromkeys(("NO_PROXY", "no_proxy"), f"{exempt},{host}" if exempt else host)
         return variables
 
+    def other_keys(self, names: Iterable[str]) -> list[str]:
+        """Those of these variables that hold a key which no token stands in for."""
+        ours = self.overrides(None, "")
+        return sorted(
+            name for name in names if name not in ours and re.search(r"(?<!GPG)_(?:API)?KEY$", name)
+        )
+
     def real_addresses(self) -> set[tuple[str, int]]:
         """Each host and port by which a client with the user's own settings would reach a provider."""
         urls = [self._settings.base_url]
@@ -139,6 +151,12 @@ def secrets_of(upstream: Upstream) -> list[str]:
 
 class _GatewayOptions(Options):
     enabled: bool = True
+    max_wait: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """Seconds for which the agent's clock may stop in one task or step."""
+
+
+def longest_wait_s(settings: Settings) -> float | None:
+    return settings.options_for("gateway", _GatewayOptions).max_wait
 
 
 def gateway_enabled(settings: Settings) -> bool:
@@ -171,12 +189,13 @@ def check_requirements(
         for provider, name in billed:
             if not prices.knows(provider, name):
                 raise UsageError(unknown_price(name))
-    if settings.record or settings.replay:
+    if settings.record or settings.replay or settings.cache:
         from pytest_kbench.gateway.replay.masking import own_patterns
 
         own_patterns(settings.options)
-    if settings.record:
-        _begin_recording(settings, routes, [provider for provider, _ in billed])
+    if folder := settings.record or settings.cache:
+        option = "--kbench-record" if settings.record else "--kbench-cache"
+        _begin_recording(option, folder, {*routes.upstreams, *(provider for provider, _ in billed)})
 
 
 def _check_agent(
@@ -214,6 +233,8 @@ def _refuse_gateway_options(
     given = {
         "--kbench-record": settings.record,
         "--kbench-replay": settings.replay,
+        "--kbench-cache": settings.cache,
+        "--kbench-rate-limit": settings.rate_limit_per_s,
         "--kbench-max-cost": run_cap and settings.max_cost_usd,
         "--kbench-max-trial-cost": settings.max_trial_cost_usd,
         "--kbench-network=model": network and settings.network == "model",
@@ -222,13 +243,26 @@ def _refuse_gateway_options(
         raise UsageError(f"{option} needs the gateway, but {why}.")
 
 
-def _begin_recording(settings: Settings, routes: Routes, billed: Sequence[str]) -> None:
-    assert settings.record
-    file = settings.record / RECORDED_PROVIDERS
+def _begin_recording(option: str, folder: Path, providers: set[str]) -> None:
+    file = folder / RECORDED_PROVIDERS
     try:
-        settings.record.mkdir(parents=True, exist_ok=True)
-        earlier = file.read_text(encoding="utf-8-sig", errors="replace").split() if file.exists() else []
-        names = {*earlier, *routes.upstreams, *billed}
-        file.write_text("".join(f"{name}\n" for name in PROVIDERS if name in names), encoding="ascii")
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = file.read_text(encoding="utf-8-sig", errors="replace").split() if file.exists() else None
+        if earlier is None or not providers.issubset(earlier):
+            names = providers.union(earlier or ())
+            file.write_text("".join(f"{name}\n" for name in PROVIDERS if name in names), encoding="ascii")
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
-        raise UsageError(f"--kbench-record: cannot write to {settings.record}: {error.strerror}.") from None
+        raise UsageError(f"{option}: cannot write to {folder}: {error.strerror}.") from None
+
+
+def refuse_damaged_cache(folder: Path) -> None:
+    """A trial would pay for its calls again, and then write over what could still be mended."""
+    from pytest_kbench.gateway.replay.recording import read_recording
+
+    for file in sorted(folder.glob("*/*/**/*.json")):
+        try:
+            read_recording(file)
+        except UsageError as error:
+            raise UsageError(f"--kbench-cache: {error}") from None

@@ -1,4 +1,4 @@
-"""The loopback endpoint: from a request's token and path to a trial's line and a provider."""
+"""The loopback endpoint: from a request's token and path to a trial's meter and a provider."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from pytest_kbench.gateway.blame import Blame, Ruling, Traffic
+from pytest_kbench.gateway.blame import AgentTime, Blame, Ruling, Traffic
 from pytest_kbench.gateway.calls import AGENT, ModelCall, Tracer
-from pytest_kbench.gateway.forwarding import Forwarding, without_usage_event
+from pytest_kbench.gateway.forwarding import SILENCE_LIMIT_S, Forwarding, without_usage_event
+from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.gateway.replay.player import Divergence, Replayer
 from pytest_kbench.gateway.replay.recording import RecordingWriter
 from pytest_kbench.providers.access import Upstream
@@ -23,16 +24,24 @@ from pytest_kbench.providers.transport import Broken, Response
 from pytest_kbench.providers.wires import WIRES, read_answer, usage_in, wire_of
 from pytest_kbench.providers.wires.shapes import ModelReply
 from pytest_kbench.records.outcome import Usage
+from pytest_kbench.system.clock import CLOCK
 
 UNPRICED = "unpriced_model"
 _LAST_BYTES_S = 2.0
 """An agent can be gone once it has a stream's last event, before the stream has ended here."""
 _BETWEEN_CALLS_S = 0.05
+_WAIT_STEP_S = 0.1
+_KEEP_ALIVE = re.compile(rb'(?:\s|:[^\n]*\n|event: ?ping\r?\n|data: ?\{"type": ?"ping"\})*+')
+"""What OpenRouter and Anthropic send while the model says nothing."""
+
+
+class _Abandoned(Exception):
+    """Nobody waits for the call's reply any longer."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Terms:
-    """What a trial's line is told, and whom it tells."""
+class MeterSetup:
+    """What a trial's meter is told, and whom it tells."""
 
     provider: str
     model: str | None
@@ -44,24 +53,28 @@ class Terms:
     spend: Callable[[float | None], None]
     flag: Callable[[str, str], None]
     stop_agent: Callable[[], None]
+    rate_limit: Callable[[ModelCall], RateLimit]
+    agent_time: Callable[[], AgentTime | None]
     recorder: RecordingWriter | None = None
     replayer: Replayer | None = None
 
 
 class Meter:
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    """One trial's traffic: it passes the calls on, and keeps their trace, cost and faults."""
+
+    def __init__(self, setup: MeterSetup) -> None:
+        self._setup = setup
         self._changed = threading.Condition()
         self._closed = threading.Event()
-        self._blame = Blame(terms.provider, terms.model, fixed_opening=terms.fixed_opening)
+        self._blame = Blame(setup.provider, setup.model, fixed_opening=setup.fixed_opening)
         self._tracer = Tracer()
         self._usages: list[Usage] = []
         self._spent_usd = 0.0
         self._called = False
         self._incomplete = False
         """A provider has left a gap in the trial's traffic."""
-        self._open: list[float] = []
-        """When each call began that is not booked yet."""
+        self._open: list[ModelCall] = []
+        """Not booked yet."""
         self._booking = 0
         self.ruling: Ruling | None = None
 
@@ -73,28 +86,37 @@ class Meter:
         if refusal := self._refusal(call):
             return _refuse(exchange, refusal)
         with self._changed:
-            self._open.append(call.began)
+            self._open.append(call)
         try:
             self._relay(call, exchange)
         except Divergence as divergence:
             _refuse(exchange, self.end(divergence.ruling))
+        except _Abandoned:
+            exchange.reply_error(503, "the trial has ended", {"x-should-retry": "false"})
         finally:
             with self._changed:
-                self._open.remove(call.began)
+                self._open.remove(call)
                 self._changed.notify_all()
 
     def note_attempt(self) -> None:
         """The agent has reached the gateway, if only to be turned away."""
         self._called = True
 
-    def take(self) -> Traffic:
-        """What the agent's calls came to since the last time."""
+    def take(self, silence_s: float | None) -> Traffic:
+        """What the agent's calls came to since the last time.
+
+        With `silence_s`, an open call gets that long to show whether its provider or the agent was too slow.
+        """
         with self._changed:
+            for call in self._open:
+                call.abandoned = call.role == AGENT
+            if silence_s and not (self.ruling or self._blame.trouble):
+                self._await_sign_of_life(min(max(silence_s, _LAST_BYTES_S), SILENCE_LIMIT_S))
             self._await_calls(0 if self._blame.trouble else _LAST_BYTES_S)
             if self._open and not self._blame.trouble:
-                waited_s = time.monotonic() - min(self._open)
+                waited_s = time.monotonic() - min(call.began for call in self._open)
                 detail = f"a model call was still open after {waited_s:.0f} s; its tokens are not counted"
-                self._terms.flag("unfinished_call", detail)
+                self._setup.flag("unfinished_call", detail)
             traffic = Traffic(
                 events=self._tracer.take(),
                 usage=Usage.total(self._usages),
@@ -122,46 +144,65 @@ class Meter:
         self._changed.wait_for(lambda: not self._open, patience_s)
         self._changed.wait_for(lambda: not self._booking)
 
+    def _await_sign_of_life(self, silence_s: float) -> None:
+        calls = (call for call in self._open if call.role == AGENT and call.wire and self._blame.counts(call))
+        silences = {call.silent_since: call for call in calls if call.silent_since}
+        if not silences:
+            return
+        since, call = min(silences.items())
+        left_s = since + silence_s - time.monotonic()
+        if not self._changed.wait_for(lambda: call not in self._open or call.silent_since != since, left_s):
+            message = f"no answer for {time.monotonic() - since:.0f} s"
+            self._blame.failed(call, ProviderFailure("no_answer", message, passing=True), for_good=False)
+
     def _refusal(self, call: ModelCall) -> Ruling | None:
-        terms, provider = self._terms, call.upstream.provider.name
+        setup, provider = self._setup, call.upstream.provider.name
         if call.role != AGENT:
             return None
-        if self.ruling is None and terms.trial_cap_usd is not None:
+        if self.ruling is None and setup.capped:
             with self._changed:
-                self._await_calls(_BETWEEN_CALLS_S)
-            if self._spent_usd >= terms.trial_cap_usd:
-                cap = f"--kbench-max-trial-cost is ${terms.trial_cap_usd:g}"
+                self._await_calls(_BETWEEN_CALLS_S if setup.trial_cap_usd else 0)
+            if setup.trial_cap_usd and self._spent_usd >= setup.trial_cap_usd:
+                cap = f"--kbench-max-trial-cost is ${setup.trial_cap_usd:g}"
                 message = f"the agent has spent ${self._spent_usd:.4g}, and {cap}"
                 self.end(Ruling("agent_error", "cost_cap", message))
         if (
             self.ruling is None
-            and terms.capped
+            and setup.capped
             and call.wire
-            and not terms.prices.knows(provider, call.model)
+            and not setup.prices.knows(provider, call.model)
         ):
             unpriced = Ruling("agent_error", UNPRICED, unknown_price(call.model))
-            if terms.model is None:
+            if setup.model is None:
                 return self.end(unpriced)
-            terms.flag(UNPRICED, unpriced.message)
+            setup.flag(UNPRICED, unpriced.message)
             return unpriced
         return self.ruling
 
     def end(self, ruling: Ruling) -> Ruling:
         with self._changed:
             self.ruling = self.ruling or ruling
-        self._terms.stop_agent()
+        self._setup.stop_agent()
         return ruling
 
     def _relay(self, call: ModelCall, exchange: Exchange) -> None:
-        def wait(failure: ProviderFailure, delay_s: float) -> bool:
+        def retry_after(failure: ProviderFailure, delay_s: float) -> bool:
             if call.role == AGENT and call.wire:
                 with self._changed:
                     self._blame.failed(call, failure, for_good=False)
-            # An agent that tired of waiting asks again by itself. A reply that nobody reads would be billed too.
-            return not (self._closed.wait(delay_s) or self.ruling or exchange.hung_up())
+            # A try that got a refusal was a wait too. One that got nothing must let the time run out.
+            since = call.silent_since if failure.status else None
+            return self._wait(call, exchange, delay_s, since)
 
-        forwarding, replayer = Forwarding(call), self._terms.replayer
-        response = replayer.response(call) if replayer else forwarding.response(wait)
+        def hold(delay_s: float) -> None:
+            if not self._wait(call, exchange, delay_s):
+                raise _Abandoned
+
+        setup = self._setup
+        forwarding = Forwarding(call, setup.rate_limit(call), hold)
+        response = setup.replayer.response(call) if setup.replayer else None
+        call.cached = response is not None
+        response = response or forwarding.response(retry_after)
         if response.chunks is not None:
             return self._stream(call, response, exchange, hide_usage=forwarding.asks_for_usage)
         latency_s = time.monotonic() - call.began
@@ -179,6 +220,26 @@ class Meter:
                 exchange.reply(response.status, response.headers, response.body)
             self._book(call, response, latency_s)
 
+    def _wait(self, call: ModelCall, exchange: Exchange, delay_s: float, since: float | None = None) -> bool:
+        """Sleep with the clock stopped. False if the caller has gone: a reply that nobody reads is billed too."""
+        call.silent_since = None
+        until = time.monotonic() + delay_s
+        while not (call.abandoned or (call.role == AGENT and self.ruling) or exchange.hung_up()):
+            now = time.monotonic()
+            if (step_s := min(until - now, _WAIT_STEP_S)) <= 0:
+                return not self._closed.is_set()
+            with self._changed:
+                if call.role != AGENT:
+                    CLOCK.give_back(step_s)
+                elif (agent := self._setup.agent_time()) and not any(c.silent_since for c in self._open):
+                    agent.count_wait(since or now, now + step_s)
+                    since = since or now
+                else:  # another of its calls is being served
+                    since = None
+            if self._closed.wait(step_s):
+                break
+        return False
+
     def _stream(self, call: ModelCall, response: Response, exchange: Exchange, *, hide_usage: bool) -> None:
         received = bytearray()
 
@@ -186,6 +247,10 @@ class Meter:
             # If the agent hangs up, the rest is still read: it is billed, and the counts come last.
             for chunk in response.chunks or ():
                 received.extend(chunk)
+                if not _KEEP_ALIVE.fullmatch(chunk):
+                    with self._changed:
+                        call.silent_since = time.monotonic()
+                        self._changed.notify_all()
                 yield chunk
                 if self._closed.is_set():
                     return
@@ -223,7 +288,7 @@ class Meter:
                 self._changed.notify_all()
 
     def _book(self, call: ModelCall, response: Response, latency_s: float) -> ProviderFailure | None:
-        terms = self._terms
+        setup = self._setup
         if response.failure:
             answer = ModelReply(failure=response.failure)
         elif call.wire:
@@ -235,23 +300,41 @@ class Meter:
                 self._blame.succeeded(call)
         if answer.failure and answer.failure.providers_fault:
             self._incomplete |= call.role != AGENT
-        elif terms.recorder:
-            terms.recorder.add(call, response, answer)
+        elif setup.recorder:
+            setup.recorder.add(call, response, answer)
         billed = not answer.failure and (call.wire or answer.usage.input_tokens is not None)
         if billed:
             answer = dataclasses.replace(answer, usage=self._priced(call, answer))
-            terms.spend(answer.usage.cost_usd)
+            if not call.cached:
+                self._spend(call, answer.usage.cost_usd)
         if call.role == AGENT:
             with self._changed:
                 if billed:
                     self._usages.append(answer.usage)
-                    self._spent_usd += answer.usage.cost_usd or 0
+                    # A replay must meet the trial's cap where the recorded run did. A cache must not.
+                    if not (call.cached and setup.recorder):
+                        self._spent_usd += answer.usage.cost_usd or 0
                 if call.wire:
                     self._tracer.add(call, answer, latency_s)
         return answer.failure
 
+    def _spend(self, call: ModelCall, cost_usd: float | None) -> None:
+        if cost_usd is not None or call.wire:
+            self._setup.spend(cost_usd)
+        if cost_usd is None and self._setup.capped:
+            if call.wire and call.role == AGENT:
+                message = (
+                    f"the replies of {call.model} hold no token counts, so the cost cap cannot be kept. Have "
+                    "the server send its usage, or leave the cap out."
+                )
+                self.end(Ruling("agent_error", UNPRICED, message))
+            else:
+                self._setup.flag(
+                    "unknown_cost", f"a call to {call.model} has no known cost, so the cap missed it"
+                )
+
     def _priced(self, call: ModelCall, answer: ModelReply) -> Usage:
-        prices, provider = self._terms.prices, call.upstream.provider.name
+        prices, provider = self._setup.prices, call.upstream.provider.name
         # An alias or a deployment has no price, but the reply names the model behind it.
         costs = (
             prices.cost(provider, model, answer.usage, hour_cache_tokens=answer.hour_cache_tokens)
@@ -259,10 +342,6 @@ class Meter:
             if model
         )
         cost_usd = next((cost for cost in costs if cost is not None), None)
-        if cost_usd is None and self._terms.capped:
-            self._terms.flag(
-                "unknown_cost", f"a call to {call.model} has no known cost, so the cap missed it"
-            )
         return answer.usage.model_copy(update={"cost_usd": cost_usd, "source": "gateway"})
 
 

@@ -27,7 +27,14 @@ class AgentFolder:
     def __init__(self, path: Path, entry: Path, settings: Settings) -> None:
         self.path = path.resolve()
         self._entry = os.path.relpath(entry, path)
-        written = (settings.run_dir, settings.resume, settings.record, settings.replay, settings.baseline)
+        written = (
+            settings.run_dir,
+            settings.resume,
+            settings.record,
+            settings.replay,
+            settings.cache,
+            settings.baseline,
+        )
         self._written = {str(place.resolve()) for place in written if place}
         self._copy: Path | None = None
 

@@ -20,6 +20,7 @@ from pytest_kbench.runs.store import RunDirectory
 _AGENT_IN_RESULT = (
     *("harness", "model", "usage", "agent_status", "final_text", "sandbox", "isolation", "retries"),
     *("started_at", "ended_at", "elapsed_ms", "agent_ms"),
+    *("wait_ms", "models", "cached_calls", "cached_cost_usd"),
 )
 _GRADING_IN_RUN = (
     *("format_version", "run_id", "started_at", "ended_at", "dataset", "grader", "case_twins"),

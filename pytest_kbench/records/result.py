@@ -101,6 +101,8 @@ class Result(Record):
     """The part of the usage's cost that was not spent, since a recording answered."""
     models: dict[str, int] | None = None
     """Calls by the name of the model that the agent asked for."""
+    divergence: str | None = None
+    """A digest that is the same for all trials that left their recordings in the same way."""
     tool_calls: dict[str, int] | None = None
     """Calls by tool name."""
     tags: tuple[str, ...] | None = None

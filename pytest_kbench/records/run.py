@@ -110,6 +110,12 @@ class RunInfo(Record):
             notes.append("sample dataset" + (f": --kbench-dataset={real} gives the real one" if real else ""))
         if self.oracle:
             notes.append("the oracle is given the answers: --kbench-harness=NAME runs a real agent")
+        if self.options.get("replay"):
+            notes.append(
+                "a replay: model calls that go around the gateway are stopped only by an isolated sandbox"
+            )
+        if self.options.get("cache"):
+            notes.append("model calls that have not changed are answered from a recording")
         if self.dataset and self.planned is not None and len(self.planned) < self.dataset.size:
             notes.append(f"{len(self.planned)} of {self.dataset.size} instances selected")
         return notes

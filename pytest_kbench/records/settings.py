@@ -51,6 +51,8 @@ class Settings:
     resume: Path | None = None
     record: Path | None = None
     replay: Path | None = None
+    cache: Path | None = None
+    rate_limit_per_s: float | None = None
     max_cost_usd: float | None = None
     max_trial_cost_usd: float | None = None
     min_pass_rate: float | None = None

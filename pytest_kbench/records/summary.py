@@ -61,6 +61,16 @@ class Spending(TypedDict):
     costPerResolvedUsd: float | None
     cacheHitRate: float | None
     toolCalls: dict[str, int]
+    models: dict[str, int]
+    """The agent's calls, by the model that it asked for."""
+    otherModels: list[str]
+    """Those of them that are not the run's own."""
+    liveCalls: int
+    cachedCalls: int
+    cachedCostUsd: float
+    """The part of the cost that was not spent, since a recording answered."""
+    waitMs: int
+    """How long the gateway kept agents waiting, for rate limits and retries."""
 
 
 class Summary(Rates, Spending):

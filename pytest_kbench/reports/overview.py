@@ -38,6 +38,30 @@ def run_notes(run: RunInfo, summary: Summary) -> list[str]:
         notes.append("not graded: ok means only that the harness finished")
     if run.stopped_early and summary["missing"]:
         notes.append("stopped once the gate was decided, so the pass rate is of part of the run")
+    return notes + _call_notes(run, summary)
+
+
+def _call_notes(run: RunInfo, summary: Summary) -> list[str]:
+    notes = []
+    called = ", ".join(f"{name} ({counted(count, 'call')})" for name, count in summary["models"].items())
+    if summary["otherModels"]:
+        notes.append(f"the agent called another model than {run.model}: it called {called}")
+    elif called and not run.model:
+        notes.append(f"the agent called {called}")
+    if cached := summary["cachedCalls"]:
+        saved = (
+            f", so {figures.dollars(usd)} of the cost was not spent"
+            if (usd := summary["cachedCostUsd"])
+            else ""
+        )
+        notes.append(
+            f"{counted(cached, 'model call')} came from a recording and {summary['liveCalls']} live{saved}"
+        )
+    if summary["waitMs"] >= 1000:
+        waited = figures.milliseconds(summary["waitMs"])
+        notes.append(
+            f"trials waited {waited} in all for rate limits and retries, which is not the agent's time"
+        )
     return notes
 
 
@@ -51,6 +75,8 @@ def remarks(run: RunInfo, summary: Summary) -> list[str]:
         f"{summary['errors']} errored": summary["errors"],
         f"{summary['missing']} missing": summary["missing"],
         f"{summary['retries']} retried": summary["retries"],
+        "cached": summary["cachedCalls"],
+        "other model": summary["otherModels"],
         "flagged": summary["integrity"],
     }
     return [remark for remark, holds in said.items() if holds]

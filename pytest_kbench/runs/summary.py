@@ -1,6 +1,7 @@
 """`summary.json`: the figures of a run. They do not depend on the order of the results."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -130,8 +131,18 @@ class _UsageTally:
         self._spent: list[float] = []
         self._unpriced = self._cached = self._cacheable = 0
         self._tools: Counter[str] = Counter()
+        self._models: Counter[str] = Counter()
+        self._other_models: set[str] = set()
+        self._calls = self._cached_calls = self._wait_ms = 0
+        self._saved: list[float] = []
 
     def add(self, result: Result) -> None:
+        self._models.update(result.models or {})
+        self._other_models.update(name for name in result.models or () if _is_other(name, result.model))
+        self._calls += result.model_calls or 0
+        self._cached_calls += result.cached_calls or 0
+        self._saved.append(result.cached_cost_usd or 0)
+        self._wait_ms += result.wait_ms or 0
         usage = result.usage or _NO_USAGE
         if usage.cost_usd is not None and math.isfinite(usage.cost_usd):
             self._spent.append(usage.cost_usd)
@@ -160,7 +171,21 @@ class _UsageTally:
             "costPerResolvedUsd": whole / resolved if whole is not None and resolved else None,
             "cacheHitRate": self._cached / self._cacheable if self._cacheable else None,
             "toolCalls": dict(sorted(self._tools.items(), key=lambda tool: (-tool[1], tool[0]))),
+            "models": dict(sorted(self._models.items())),
+            "otherModels": sorted(self._other_models),
+            "liveCalls": self._calls - self._cached_calls,
+            "cachedCalls": self._cached_calls,
+            "cachedCostUsd": math.fsum(self._saved),
+            "waitMs": self._wait_ms,
         }
+
+
+def _is_other(called: str, chosen: str | None) -> bool:
+    """A model is the same with its provider's name in front, or with the date of a snapshot behind."""
+    if chosen is None:
+        return False
+    name = re.escape(chosen.rpartition("/")[2])
+    return not re.fullmatch(rf"(?i)(?:.*/)?{name}(?:-\d{{4}}-?\d\d-?\d\d)?", called)
 
 
 _NO_USAGE = Usage.model_construct()

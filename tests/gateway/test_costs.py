@@ -1,5 +1,6 @@
 """Whose tokens are counted, and the caps."""
 
+import contextlib
 import gzip
 import json
 
@@ -148,3 +149,46 @@ def test_compaction_and_hour_long_cache_writes_are_billed_from_a_compressed_repl
     assert (result["usage"]["inputTokens"], result["usage"]["outputTokens"]) == (4500, 150)
     # For a million: $1 in, $5 out, $1.25 written for five minutes and $2 for an hour
     assert result["usage"]["costUsd"] == pytest.approx((1500 + 150 * 5 + 1000 * 1.25 + 2000 * 2) / 1e6)
+
+
+@pytest.mark.parametrize(
+    ("agent", "cap"),
+    [
+        ("[chat('hi') for _ in range(5)]", "--kbench-max-cost=9"),
+        ("[chat('hi') for _ in range(5)]", "--kbench-max-trial-cost=9"),
+        (
+            "complete(context.helper_model('judge', 'openai/gpt-4o'), [], timeout_s=60).text",
+            "--kbench-max-cost=9",
+        ),
+    ],
+)
+def test_replies_without_usage_stop_a_capped_run(project, agent, cap):
+    paths = []
+
+    def answer(exchange):
+        paths.append(exchange.path)
+        exchange.reply_json(200, {"choices": [{"message": {"content": "fine"}, "finish_reason": "stop"}]})
+
+    options = script_project(project, f"agent = lambda: {agent}", ["agent-1", "agent-2", "agent-3"])
+    with contextlib.closing(LoopbackServer(answer)) as server:
+        done = project.pytest(
+            *options, cap, env={"OPENAI_API_KEY": "sk-some-key", "OPENAI_BASE_URL": server.url}
+        )
+
+    assert done.code != 0 and "cannot be kept" in done.text and len(paths) == 1, done
+
+
+def test_every_model_is_named_and_another_than_the_chosen_one_pointed_out(project, kbench_scripted_model):
+    agents = """
+        loyal = lambda: [chat("hi"), chat("hi", model="gpt-4o-2024-08-06")]
+        strays = lambda: [chat("hi"), chat("hi", model="gpt-4o-mini")]
+    """
+    options = [*script_project(project, agents, ["loyal", "strays"]), "--kbench-model=openai/gpt-4o"]
+
+    done = project.pytest(*options, "--kbench-run-dir=run", env=kbench_scripted_model(["fine"]).env())
+
+    summary = project.json("run/summary.json")
+    assert project.results()["strays"]["models"] == {"gpt-4o": 1, "gpt-4o-mini": 1}
+    assert summary["models"] == {"gpt-4o": 2, "gpt-4o-2024-08-06": 1, "gpt-4o-mini": 1}
+    assert summary["otherModels"] == ["gpt-4o-mini"]
+    assert "another model than openai/gpt-4o" in done.text and "gpt-4o-mini (1 call)" in done.text

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_kbench.gateway.replay.masking import Mask, replaced
 from pytest_kbench.providers.scripted import Call, ScriptedModel
-from tests.support.gateway import endings, everything_in, script_project
+from tests.support.gateway import endings, everything_in, flags, script_project
 
 AGENTS = """
     import datetime, random, tempfile, uuid
@@ -174,3 +174,36 @@ def test_a_path_is_replaced_however_a_stream_cuts_it():
 
         assert "".join(event["delta"]["text"] for event in changed) == "cd /new && ls /new/a /tmp/ol"
         assert json.dumps(events) == before
+
+
+@pytest.mark.slow
+def test_calls_around_the_gateway_are_never_silent(project, kbench_scripted_model):
+    options = script_project(
+        project, "traced = lambda: chat('hi')\nuntraced = lambda: 1", ["traced", "untraced"]
+    )
+    options.append("--kbench-sandbox=local")
+    env = kbench_scripted_model(["fine"]).env()
+
+    def flagged(run, option, env):
+        project.pytest(*options, option, f"--kbench-run-dir={run}", env=env)
+        return {id: flags(result) for id, result in project.results(run).items()}
+
+    assert flagged("a", "--kbench-record=tape", env) == {"traced": [], "untraced": ["nothing_recorded"]}
+    assert flagged("b", "--kbench-replay=tape", env) == {"traced": [], "untraced": ["maybe_live"]}
+    assert flagged("c", "--kbench-replay=tape", {"GROQ_API_KEY": "gsk-some-key"})["traced"] == ["maybe_live"]
+
+
+@pytest.mark.slow
+def test_an_isolated_agent_reaches_only_the_gateway_in_a_replay(project, kbench_scripted_model, bwrap):
+    model = kbench_scripted_model(["fine"])
+    agents = f"""
+        knock = lambda url: run("bash", "-c", f"exec 3<>/dev/tcp/127.0.0.1/{{urlsplit(url).port}}").status
+        agent = lambda: [knock(env["OPENAI_BASE_URL"]), knock("{model.url}")]
+    """
+    options = [*script_project(project, agents, ["agent"]), "--kbench-sandbox=bwrap"]
+
+    project.pytest(*options, "--kbench-record=tape", "--kbench-run-dir=run", env=model.env())
+    project.pytest(*options, "--kbench-replay=tape", "--kbench-run-dir=again")
+
+    assert json.loads(project.results()["agent"]["finalText"]) == ["ok", "ok"]
+    assert json.loads(project.results("again")["agent"]["finalText"]) == ["ok", "agent_error"]

@@ -6,11 +6,10 @@ import functools
 import itertools
 import json
 import os
-import re
-import sys
+import socket
 import threading
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_kbench.gateway.blame import Ruling
 from pytest_kbench.gateway.calls import AGENT, ModelCall
@@ -32,20 +31,32 @@ from pytest_kbench.providers.transport import Response
 from pytest_kbench.providers.wires import server_events
 from pytest_kbench.records.errors import UsageError
 
-_ADVICE = "Record again, or mask what may vary with --kbench-option replay.NAME=REGEX."
 _SHOWN = 160
 
 
 class Divergence(Exception):
     """The recording does not hold this run, so the trial cannot be scored."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, change: str) -> None:
+        """`change` is the same for all trials that have diverged in the same way."""
         super().__init__(message)
+        self.change = digest(change)
         self.ruling = Ruling("infra_error", "replay_divergence", message)
 
 
+class _Difference(NamedTuple):
+    shown: str
+    change: str
+    """Without what the two requests have in common, such as the task's own words."""
+
+
 class Replayer:
-    def __init__(self, file: RecordingFile) -> None:
+    def __init__(self, file: RecordingFile, *, goes_live: bool) -> None:
+        """With `goes_live`, a difference is no fault: from there on, the provider must answer."""
+        self._goes_live = goes_live
+        self.live_roles: set[str] = set()
+        self.divergence: Divergence | None = None
+        """The first."""
         self._file = file
         self._lock = threading.Lock()
         self._clean = functools.lru_cache(maxsize=2048)(file.clean)
@@ -58,15 +69,34 @@ class Replayer:
             self._unused, patterns = dict(enumerate(recording.calls, 1)), recording.patterns
             self._digest_mask = Mask(patterns)
         except UsageError as error:
+            if goes_live and file.path.exists():
+                raise
             self._unreadable = str(error)
-        except re.error as error:
-            self._unreadable, patterns = f"{file.path} has a damaged pattern: {error}", {}
-        self._mask = Mask({**patterns, **file.patterns})
+        self.patterns = {**patterns, **file.patterns}
+        self._mask = Mask(self.patterns)
 
-    def response(self, call: ModelCall) -> Response:
+    def response(self, call: ModelCall) -> Response | None:
+        """None if the call must go live."""
+        try:
+            return None if call.role in self.live_roles else self._recorded(call)
+        except Divergence as divergence:
+            if self._goes_live:
+                self.live_roles.add(call.role)
+                return None
+            self.divergence = self.divergence or divergence
+            raise
+
+    def leftover(self) -> Divergence | None:
+        """An agent that stops early has diverged too."""
+        numbers = [number for number, stored in self._unused.items() if stored.role == AGENT]
+        if not numbers:
+            return None
+        return Divergence(f"the agent never made call {numbers[0]} of {self._file.path}", "fewer calls")
+
+    def _recorded(self, call: ModelCall) -> Response:
         """That of the first unused call with the same request, so calls made at once may swap places."""
         if self._unreadable:
-            raise Divergence(self._unreadable)
+            raise Divergence(self._unreadable, self._unreadable if self._file.path.exists() else "no file")
         request = describe(call, self._clean, self._digest_mask)
         with self._lock:
             differences = []
@@ -78,16 +108,12 @@ class Replayer:
                         for old, new in zip(stored.request.messages, request.messages, strict=True):
                             self._renamed |= self._mask.renamed(old.text or "", new.text or "")
                         return self._played(stored.reply, call)
-                    differences.append(f"differs from call {number} of {self._file.path}\n{difference}")
-        found = differences[0] if differences else f"is one more than {self._file.path} holds"
-        raise Divergence(f"the {call.role}'s request {found}\n{_ADVICE}")
-
-    def leftover(self) -> Divergence | None:
-        """An agent that stops early has diverged too."""
-        numbers = [number for number, stored in self._unused.items() if stored.role == AGENT]
-        if not numbers:
-            return None
-        return Divergence(f"the agent never made call {numbers[0]} of {self._file.path}\nRecord again.")
+                    differences.append((number, difference))
+        subject, path = f"the {call.role}'s request", self._file.path
+        if not differences:
+            raise Divergence(f"{subject} is one more than {path} holds", f"{call.role}: more calls")
+        number, (shown, change) = differences[0]
+        raise Divergence(f"{subject} differs from call {number} of {path}\n{shown}", f"{call.role}: {change}")
 
     def _played(self, reply: StoredReply, call: ModelCall) -> Response:
         """The recorded model spoke of the recorded run's folders and ids, so this run's take their place."""
@@ -106,7 +132,7 @@ class Replayer:
             else Response(200, headers, data)
         )
 
-    def _difference(self, old: StoredRequest, new: StoredRequest) -> str | None:
+    def _difference(self, old: StoredRequest, new: StoredRequest) -> _Difference | None:
         for name in ("model", "route", "stream"):
             if getattr(old, name) != getattr(new, name):
                 return _contrast(f"in the {name}", str(getattr(old, name)), str(getattr(new, name)))
@@ -121,14 +147,14 @@ class Replayer:
                 change = (
                     "is new" if name not in old_tools else "has changed" if name in new_tools else "is gone"
                 )
-                return f"in the tools: {name} {change}"
+                return _Difference(f"in the tools: {name} {change}", f"{name} {change}")
         for name in sorted(old.settings.keys() | new.settings.keys()):
             before, after = (self._mask.text(request.settings.get(name, "(unset)")) for request in (old, new))
             if before != after:
                 return _contrast(f"in the setting {name}", before, after)
         return None
 
-    def _text_difference(self, where: str, was: StoredMessage, text: str) -> str | None:
+    def _text_difference(self, where: str, was: StoredMessage, text: str) -> _Difference | None:
         if was.digest is None:
             before, after = self._mask.text(was.text or ""), self._mask.text(text)
             if before == after:
@@ -154,52 +180,45 @@ def _brief(message: StoredMessage | None) -> str:
     return f"{message.role}: {message.text or '(a long text)'}" if message else "(no such message)"
 
 
-def _contrast(where: str, recorded: str, now: str) -> str:
-    start = max(_shared_length(recorded, now) - _SHOWN // 2, 0)
+def _contrast(where: str, recorded: str, now: str) -> _Difference:
+    head = _shared_length(recorded, now)
+    start = max(head - _SHOWN // 2, 0)
     before, after = (("…" if start else "") + text[start : start + _SHOWN] for text in (recorded, now))
-    return f"{where}\n  recorded: {before}\n  now:      {after}"
+    tail = _shared_length(recorded[head:][::-1], now[head:][::-1])
+    change = [text[head : len(text) - tail] for text in (recorded, now)]
+    return _Difference(f"{where}\n  recorded: {before}\n  now:      {after}", repr(change))
 
 
-# A client made before the providers' variables were changed still holds the real address and key.
+@contextlib.contextmanager
+def forbidden(addresses: Collection[tuple[str, int]], report: Callable[[Ruling], object]) -> Iterator[None]:
+    """Connections from this process to these hosts and ports fail, and are reported.
 
+    A client made before the providers' variables were changed still holds the real address and key.
+    """
+    from unittest.mock import patch
 
-class _Watch:
-    """An audit hook. Python cannot remove one, so there is one for the process, idle between trials."""
-
-    def __init__(self) -> None:
-        self.addresses: Collection[tuple[str, int]] = ()
-        self.report: Callable[[Ruling], object] | None = None
-
-    def __call__(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("socket.getaddrinfo", "socket.connect") or not self.report:
-            return
-        address = args if event == "socket.getaddrinfo" else args[1]
+    def check(address: object) -> None:
         if not (isinstance(address, tuple) and isinstance(address[0], str | bytes)):
             return
         host, port = os.fsdecode(address[0]).lower(), address[1]
-        if (host, port) in self.addresses:
+        if (host, port) in addresses:
             message = (
                 f"the agent went around the gateway to {host}:{port}, which a replay does not allow. Make its "
                 "client inside the function, or in a module that only --kbench-harness=MODULE:FUNCTION imports. "
                 "Then record again."
             )
-            self.report(Ruling("infra_error", "replay_divergence", message))
+            report(Ruling("infra_error", "replay_divergence", message))
             raise PermissionError(message)
 
+    real_lookup, real_connect = socket.getaddrinfo, socket.socket.connect
 
-@functools.cache
-def _watch() -> _Watch:
-    watch = _Watch()
-    sys.addaudithook(watch)
-    return watch
+    def lookup(host: Any, port: Any, *args: Any, **options: Any) -> Any:
+        check((host, port))
+        return real_lookup(host, port, *args, **options)
 
+    def connect(self: socket.socket, address: Any) -> None:
+        check(address)
+        real_connect(self, address)
 
-@contextlib.contextmanager
-def forbidden(addresses: Collection[tuple[str, int]], report: Callable[[Ruling], object]) -> Iterator[None]:
-    """Connections from this process to these hosts and ports fail, and are reported."""
-    watch = _watch()
-    watch.addresses, watch.report = addresses, report
-    try:
+    with patch.object(socket, "getaddrinfo", lookup), patch.object(socket.socket, "connect", connect):
         yield
-    finally:
-        watch.report = None

@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -157,13 +158,15 @@ def read_recording(path: Path) -> Recording:
         if isinstance(data, dict) and data.get("format") != FORMAT:
             raise ValueError(f"its format is {data.get('format')!r}, and this pytest-kbench reads {FORMAT}")
         recording = Recording.model_validate(data)
-    except (OSError, ValueError, RecursionError) as error:
+        Mask(recording.patterns)
+        for call in recording.calls:
+            base64.b64decode(call.reply.base64 or "")
+    except (OSError, ValueError, RecursionError, re.error) as error:
         why = (
             field_problems(error) if isinstance(error, ValidationError) else getattr(error, "strerror", error)
         )
-        raise UsageError(
-            f"cannot read the recording {path}: {why}. Make it with --kbench-record=DIR."
-        ) from None
+        advice = "Restore the file, or delete it and record" if path.exists() else "Record"
+        raise UsageError(f"cannot read the recording {path}: {why}. {advice} its trial.") from None
     calls = []
     before: dict[str, StoredRequest] = {}
     for call in recording.calls:
