@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_kbench.harbor.task_toml import TaskToml, read_text, read_toml, unknown_keys
-from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.errors import TrialError, UsageError, choices
 from pytest_kbench.records.sandbox import Image, SandboxSpec
 from pytest_kbench.records.settings import Settings
 
@@ -104,7 +104,8 @@ def read_task(folder: Path, *, name: str | None = None, published: bool = False)
     if unknown and config.is_newer:
         unsupported.append(f"keys of a newer schema ({', '.join(unknown)})")
     elif unknown and not published:
-        key, advice = next(iter(unknown.items()))
+        key, known = next(iter(unknown.items()))
+        advice = choices(key.rpartition(".")[2], known, most=20)
         raise UsageError(f"{file}: unknown key {key!r}. {advice} Keys of your own go under [metadata].")
     dockerfile = folder / "environment" / "Dockerfile"
     task = HarborTask(

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,12 +16,15 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_kbench.records.errors import UsageError, choices, field_problems
+from pytest_kbench.records.errors import UsageError, field_problems
 from pytest_kbench.records.sandbox import OFFLINE, PUBLIC, Network
 
 NEWEST_SCHEMA = (1, 4)
 LARGEST_TEXT = 2**20
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([GMK])", re.IGNORECASE)
+_MOST_KEY_PARTS = 32
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^[ \t\[]*+|[{{,])(?:{_KEY_PART}\.){{{_MOST_KEY_PARTS}}}")
 _MB_PER_UNIT = {"G": 1024, "M": 1, "K": 1 / 1024}
 
 
@@ -203,19 +206,28 @@ def read_text(file: Path) -> str:
 
 
 def read_toml(file: Path) -> TaskToml:
+    text = read_text(file)
+    # tomllib's time grows with the square of a key's parts.
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise UsageError(f"{file}, line {line}: a key has more than {_MOST_KEY_PARTS} parts. Shorten it.")
     try:
-        return TaskToml.model_validate(tomllib.loads(read_text(file)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{file} is not valid TOML: {error}.") from error
+        return TaskToml.model_validate(tomllib.loads(text))
     except ValidationError as error:
-        raise UsageError(f"{file}: {field_problems(error)}.") from error
+        raise UsageError(f"{file}: {_short(field_problems(error), 2000)}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid TOML: {_short(str(error), 300)}.") from error
 
 
-def unknown_keys(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each key that Harbor would ignore, with advice on what was meant."""
+def _short(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
+
+
+def unknown_keys(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, Iterable[str]]]:
+    """Each key that Harbor would ignore, with those that its table may have."""
     known = type(table).model_fields
     for key in table.model_extra or ():
-        yield prefix + key, choices(key, known, most=20)
+        yield prefix + _short(key, 80), known
     for name in known:
         value = getattr(table, name)
         for inner in value if isinstance(value, tuple) else (value,):

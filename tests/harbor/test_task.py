@@ -189,3 +189,21 @@ def test_a_link_cannot_bring_in_a_host_file(tmp_path, target):
     (task / "tests/linked").symlink_to(target)
     with pytest.raises(TrialError, match="linked is a link"):
         script_folder(task / "tests/test.sh", lambda: tmp_path)
+
+
+HUGE = {
+    "dotted": ("a." * 400_000 + "a = 1", "line 1: a key has more than 32 parts"),
+    "table": ("\n[[ " + '"a" . ' * 100_000 + "a ]]", "line 2: a key has more than 32 parts"),
+    "inline": ("x = {b = 1, " + "'a'." * 200_000 + "a = 1}", "a key has more than 32 parts"),
+    "long": ("a" * 1_000_000 + " = 1", "unknown key 'aaaa"),
+    "twice": (f"[{'a' * 400_000}]\n" * 2, "not valid TOML"),
+    "number": ("a = " + "1" * 500_000, "not valid TOML"),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_huge_key_gets_a_short_message(tmp_path, name):
+    text, message = HUGE[name]
+    with pytest.raises(UsageError, match=message) as caught:
+        read_task(write_task(tmp_path, files={"task.toml": text}))
+    assert len(str(caught.value)) < 1000
