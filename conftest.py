@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+pytest.register_assert_rewrite("pytest_kbench.conformance")
 pytest_plugins = ["pytester", "tests.support.project", "tests.support.containers"]
 
 _PROVIDER_PREFIXES = (

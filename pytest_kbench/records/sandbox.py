@@ -42,7 +42,7 @@ class Image:
     name: str | None = None
     context: Path | None = None
     timeout_s: float = 1800
-    """Covers pull, build and start."""
+    """For each of pull, build and start."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,6 +64,8 @@ class SandboxSpec:
     """Interpreters that `Sandbox.program` must offer, whatever the image holds."""
     hidden: tuple[Path, ...] = ()
     """Host paths that must stay unreadable even below a mounted folder."""
+    keeps_services: bool = False
+    """Asks that the timeout of an agent's command spare what it has detached or put in the background."""
     task_dir: Path | None = None
     """The Harbor task folder, for sandboxes that read it themselves."""
     in_place: Path | None = None

@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import os
 import posixpath
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kbench.benchmarks.tb2.artifacts import hand_over, keep_declared, take_agent_logs
-from pytest_kbench.benchmarks.tb2.grading import Grading
+from pytest_kbench.benchmarks.tb2.grading import TaskGrader
 from pytest_kbench.harbor.dockerfile import Layout, PlainDockerfile, read_entrypoint, read_plain
 from pytest_kbench.harbor.registry import open_dataset
 from pytest_kbench.harbor.task import (
@@ -40,14 +41,14 @@ _SETUP_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True, slots=True)
-class Environment:
+class TaskSetup:
     task: HarborTask
     requires: Requirement
     dockerfile: PlainDockerfile | None = None
     """What stands in for the image where there is no container."""
 
     @classmethod
-    def of(cls, task: HarborTask) -> "Environment":
+    def of(cls, task: HarborTask) -> "TaskSetup":
         if task.unsupported:  # its trial says so, also on a machine with no container engine
             return cls(task, "nothing")
         dockerfile = read_plain(task.dockerfile) if task.dockerfile else PlainDockerfile()
@@ -63,7 +64,7 @@ class Environment:
 
 
 @contextlib.contextmanager
-def started(environment: Environment, trial: Trial, *, for_agent: bool = True) -> Iterator[Sandbox]:
+def started(environment: TaskSetup, trial: Trial, *, for_agent: bool = True) -> Iterator[Sandbox]:
     task, context = environment.task, environment.task.folder / "environment"
     layout = Layout()
     if trial.isolation in ("none", "namespace") and environment.dockerfile:
@@ -74,6 +75,7 @@ def started(environment: Environment, trial: Trial, *, for_agent: bool = True) -
         spec,
         workdir=spec.workdir or (layout.workdirs[-1] if layout.workdirs else None),
         folders=_LOG_FOLDERS,
+        keeps_services=True,
         env=layout.env | expand_variables(task.config.environment.env, trial.files.add_secret),
     )
     with (trial.agent_sandbox if for_agent else trial.grader_sandbox)(spec) as sandbox:
@@ -152,14 +154,15 @@ def _await_health(check: Healthcheck, sandbox: Sandbox, trial: Trial) -> None:
 _GRADER = {"tb2": "1"}
 
 
-class _Options(Options):
+class _Tb2Options(Options):
     registry: str | None = None
     """Read by `open_dataset`."""
+    controls: bool = True
 
 
 class Tb2(Benchmark):
     def __init__(self, settings: Settings) -> None:
-        settings.options_for("tb2", _Options)
+        self._options = settings.options_for("tb2", _Tb2Options)
         self._settings = settings
 
     def load(self, dataset: str | None) -> Dataset:
@@ -176,28 +179,33 @@ class Tb2(Benchmark):
         )
 
     def run(self, trial: Trial) -> Verdict:
-        environment: Environment = trial.instance.data
+        environment: TaskSetup = trial.instance.data
         task = environment.task
         _refuse_unsupported(task, trial)
         separate = task.separate_verifier()
-        grading = Grading(trial, separate or task)
+        graded_in = TaskSetup(separate, "image") if separate else environment
+        grading = TaskGrader(
+            trial,
+            graded_in.task,
+            start=lambda: started(graded_in, trial, for_agent=False),
+            solve=_solver(task, trial) if not separate else None,
+            runs_controls=self._options.controls,
+        )
         if separate:
             with started(environment, trial) as sandbox:
                 _run_agent(task, trial)
                 sandbox.kill_processes()
                 work = take_agent_logs(sandbox, trial) | keep_declared(task.config.artifacts, sandbox, trial)
-            with started(Environment(separate, "image"), trial, for_agent=False) as sandbox:
+            with started(graded_in, trial, for_agent=False) as sandbox:
                 grading.before_agent(sandbox)
                 hand_over(work, sandbox)
-                verdict = grading.after_agent(sandbox, None)
+                verdict = grading.after_agent(None)
         else:
             with started(environment, trial) as sandbox:
                 grading.before_agent(sandbox)
                 deadline = _run_agent(task, trial)
-                if deadline is None:
-                    sandbox.kill_processes()
                 keep_declared(task.config.artifacts, sandbox, trial)
-                verdict = grading.after_agent(sandbox, deadline)
+                verdict = grading.after_agent(deadline)
         details = {**verdict.details, "imageUsed": trial.isolation in ("container", "remote")}
         if task.ignored_keys:
             details["ignoredKeys"] = list(task.ignored_keys)
@@ -207,7 +215,7 @@ class Tb2(Benchmark):
 def _instance(task: HarborTask) -> Instance:
     metadata = task.config.metadata
     tags = metadata["tags"] if isinstance(metadata.get("tags"), list) else []
-    environment = Environment.of(task)
+    environment = TaskSetup.of(task)
     return Instance(
         id=task.name,
         tags=tuple(dict.fromkeys(map(str, (*tags, *task.config.task.keywords)))),
@@ -233,10 +241,9 @@ def _refuse_unsupported(task: HarborTask, trial: Trial) -> None:
         )
 
 
-def _run_agent(task: HarborTask, trial: Trial) -> float | None:
-    """Returns its deadline on `CLOCK`, unless it was stopped there."""
-    timeout_s = trial.agent_timeout()
-    has_solution = (task.folder / "solution" / "solve.sh").is_file()
+def _run_agent(task: HarborTask, trial: Trial) -> float:
+    """Returns its deadline on `CLOCK`."""
+    timeout_s, solve = trial.agent_timeout(), _solver(task, trial)
     deadline = CLOCK.now() + timeout_s
     outcome = trial.run_agent(
         Task(
@@ -244,21 +251,27 @@ def _run_agent(task: HarborTask, trial: Trial) -> float | None:
             timeout_s=timeout_s,
             user=task.config.agent.user,
             title=task.name,
-            solve=(lambda: _solve(task, trial, timeout_s)) if has_solution else None,
+            solve=(lambda: solve(trial.sandbox)) if solve else None,
         )
     )
-    return None if outcome.status == "timeout" else deadline
+    if outcome.status == "timeout" and trial.isolation == "none":  # nothing there would see late work
+        trial.sandbox.kill_processes()
+    return max(deadline, CLOCK.now())  # a harness may start the agent some time after it is called
 
 
-def _solve(task: HarborTask, trial: Trial, timeout_s: float) -> Outcome:
-    sandbox = trial.sandbox
+def _solver(task: HarborTask, trial: Trial) -> Callable[[Sandbox], Outcome] | None:
+    has_solution = (task.folder / "solution" / "solve.sh").is_file()
+    return functools.partial(_solve, task, trial) if has_solution else None
+
+
+def _solve(task: HarborTask, trial: Trial, sandbox: Sandbox) -> Outcome:
     solution = script_folder(task.folder / "solution" / "solve.sh", lambda: trial.scratch)
     sandbox.put(solution.path, sandbox.path("/solution"))
     variables = expand_variables(task.config.solution.env, trial.files.add_secret)
     done = sandbox.exec(
         Command(
             [*solution.interpreter, sandbox.path("/solution/solve.sh")],
-            timeout_s,
+            trial.agent_timeout(),
             env={"DEBIAN_FRONTEND": "noninteractive", **variables},
             user=task.config.agent.user,
             phase="agent",

@@ -19,20 +19,43 @@ _FDS = _socket.SOL_SOCKET, _socket.SCM_RIGHTS
 _IGNORED_BY_PYTHON = _signal.SIGPIPE, _signal.SIGXFSZ
 _COUNT_EVERY_MS = 100
 _PR_SET_DUMPABLE = 4
+_HANG_UP_AND_INTERRUPT = 0b11
 
 
 def _processes() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()} - {1}
 
 
-def _parent(pid: int) -> int | None:
-    """None once it is dead."""
+def _status(pid: int) -> list[bytes]:
+    """The fields after its name. There are none once it is dead."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            state, parent, _ = file.read().rpartition(b") ")[2].split(b" ", 2)
-    except (OSError, ValueError):
-        return None
-    return None if state in b"ZX" else int(parent)
+            fields = file.read().rpartition(b") ")[2].split()
+    except OSError:
+        return []
+    return fields if fields and fields[0] not in b"ZX" else []
+
+
+def _parent(pid: int) -> int | None:
+    return int(fields[1]) if (fields := _status(pid)) else None
+
+
+def _streams(pid: int) -> list[str]:
+    try:
+        return [os.readlink(f"/proc/{pid}/fd/{number}") for number in (0, 1)]
+    except OSError:
+        return ["", ""]
+
+
+def _is_service(pid: int) -> bool:
+    """Whether it has lost its parent, or shows what `setsid`, `nohup` or a shell's `&` does to a process."""
+    own = _status(pid)
+    if not own or int(own[1]) == 1 or not (parents := _status(int(own[1]))):
+        return True
+    ignores_more = int(own[30]) & ~int(parents[30]) & _HANG_UP_AND_INTERRUPT
+    (stdin, stdout), (their_stdin, their_stdout) = _streams(pid), _streams(int(own[1]))
+    is_redirected = stdin == "/dev/null" != their_stdin and stdout != their_stdout and stdout[:1] == "/"
+    return own[3] != parents[3] or bool(ignores_more) or is_redirected
 
 
 def _signal_process(pid: int, number: int) -> None:
@@ -124,6 +147,8 @@ class _Init:
         self._poll = select.poll()
         self._crowded: set[int] = set()
         """The commands that were killed because there were too many processes."""
+        self._keep_services: set[int] = set()
+        """The commands whose timeout spares their services."""
         self._running: dict[int, tuple[_socket.socket, set[int]]] = {}
         """By pid: the command's line, and the processes that were there before it."""
 
@@ -172,19 +197,23 @@ class _Init:
     def _run(self, line: _socket.socket, streams: list[int], arguments: list) -> None:  # type: ignore[type-arg]
         before = _processes()
         try:
-            self._running[_spawn(streams, *arguments)] = line, before
+            pid = _spawn(streams, *arguments[1:])
         except BlockingIOError:
             raise
         except (OSError, ValueError) as error:
-            _answer(line, _cannot_run(arguments[0][0], error, streams[2]))
+            _answer(line, _cannot_run(arguments[1][0], error, streams[2]))
         else:
+            self._running[pid] = line, before
+            if arguments[0]:
+                self._keep_services.add(pid)
             self._poll.register(line.fileno(), select.POLLIN)
 
     def _give_up(self, descriptor: int) -> None:
         """The host has stopped waiting for the command on this line."""
         for pid, (line, before) in self._running.items():
             if line.fileno() == descriptor:
-                _kill_all_but((before | self._running.keys()) - {pid})
+                services = set(filter(_is_service, _processes())) if pid in self._keep_services else set()
+                _kill_all_but((before | services | self._running.keys()) - {pid})
 
     def _reap(self) -> None:
         while True:
@@ -200,6 +229,7 @@ class _Init:
                 code = os.waitstatus_to_exitcode(status)
                 _answer(line, CROWDED if pid in self._crowded else 128 - code if code < 0 else code)
                 self._crowded.discard(pid)
+                self._keep_services.discard(pid)
 
 
 def _answer(line: _socket.socket, number: int, descriptor: int | None = None) -> None:

@@ -39,6 +39,7 @@ class Namespace:
     ) -> None:
         self.workdir = spec.workdir or "/app"
         self._host = host
+        self._keeps_services = spec.keeps_services
         self._control = control
         self._process = process
         self._can_switch_user = can_switch_user
@@ -73,7 +74,8 @@ class Namespace:
         self._agent_has_run |= command.phase == "agent"
         with self._network.phase(command.phase) as proxy, Pipes(command) as pipes:
             env = {**self._env, **({"HOME": "/tmp"} if ids else {}), **proxy, **command.env}
-            request = "run", list(map(os.fspath, command.argv)), env, self._absolute(command.cwd or "."), ids
+            argv, cwd = list(map(os.fspath, command.argv)), self._absolute(command.cwd or ".")
+            request = "run", self._keeps_services and command.phase == "agent", argv, env, cwd, ids
             with self._line(request, pipes.theirs) as line:
                 pipes.close_theirs()
                 if not (in_time := pipes.pump(line.fileno())):

@@ -83,6 +83,7 @@ class Keeper:
 
 SHARED_AT = "/.kbench/shared"
 _STARTED = "kbench-started"
+_GREETING = f"{_STARTED}\n".encode()
 _STOP_TIMEOUT_S = 15
 _AGENTS_DOING = re.compile(rb"unable to find user|[Rr]esource temporarily unavailable")
 """A command that cannot start because the agent broke the shell or user, or took every process id, has failed."""
@@ -95,7 +96,10 @@ class Commands:
     service that still wrote to them would die of SIGPIPE.
     """
 
-    def __init__(self, engine: Engine, name: str, keeper: Keeper, shared: Path | None) -> None:
+    def __init__(
+        self, engine: Engine, name: str, keeper: Keeper, shared: Path | None, *, keeps_services: bool
+    ) -> None:
+        self._keeps_services = keeps_services
         self._engine = engine
         self._name = name
         self._keeper = keeper
@@ -127,8 +131,8 @@ class Commands:
                 log = stack.enter_context(open(files[3], "w+b"))
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
             else:
-                pipes = stack.enter_context(Pipes(command))
-                redirect = "exec 2>&1" if command.merge_stderr else ":"
+                pipes = stack.enter_context(Pipes(_after_greeting(command)))
+                redirect = f"echo {_STARTED}" + ("; exec 2>&1" if command.merge_stderr else "")
                 streams = dict(zip(("stdin", "stdout", "stderr"), pipes.theirs, strict=True))
             arguments, carried = self._call(command, redirect)
             try:
@@ -140,13 +144,21 @@ class Commands:
             with exit_notice(client) as exited, self._must_start(client, log):
                 in_time = pipes.pump(exited)
             if not in_time:
+                if self._keeps_services and command.phase == "agent":
+                    spared += self._keeper.ask("services").split()
                 self._stop(client, spared)
             code = shell_exit_code(client.wait())
-            if log and _STARTED.encode() not in (said := Path(log.name).read_bytes()) and in_time:
+            completed = pipes.finish(code if in_time else None)
+            if log:
+                started = _STARTED.encode() in (said := Path(log.name).read_bytes())
+            else:
+                started, said = completed.stdout.startswith(_GREETING), completed.stdout + completed.stderr
+                completed = dataclasses.replace(completed, stdout=completed.stdout.removeprefix(_GREETING))
+            # The engine's client exits with 1 for its own faults too, which only the lack of a greeting shows.
+            if in_time and not started:
                 if not (self._agent_has_run and (code in (126, 127) or _AGENTS_DOING.search(said))):
                     raise self._engine.failed("exec", said)
                 return not_started(command, OSError(said.decode(errors="replace").strip()))
-            completed = pipes.finish(code if in_time else None)
         return self._explained(completed) if completed.exit_code else completed
 
     def _call(self, command: Command, redirect: str) -> tuple[list[str], dict[str, str]]:
@@ -205,6 +217,21 @@ class Commands:
         """Asking also shows whether the container has died, which is no failure of the command."""
         before, self._oom_kills = self._oom_kills, self._keeper.ask("oom_kills")
         return dataclasses.replace(completed, out_of_memory=before != self._oom_kills)
+
+
+def _after_greeting(command: Command) -> Command:
+    """The command, with room for the greeting that comes first on its output, which its listener must not see."""
+    unseen = len(_GREETING)
+
+    def listen(chunk: bytes) -> None:
+        nonlocal unseen
+        chunk, unseen = chunk[unseen:], max(unseen - len(chunk), 0)
+        if chunk and command.on_stdout:
+            command.on_stdout(chunk)
+
+    return dataclasses.replace(
+        command, on_stdout=listen, output_limit=command.output_limit + 2 * len(_GREETING)
+    )
 
 
 @contextlib.contextmanager

@@ -58,13 +58,26 @@ oom_kills() {
 
 processes() { for process in /proc/[0-9]*; do reply="$reply ${process#/proc/}"; done; }
 
-# PID: sets $parent, and fails if the process is dead
+# PID: sets $parent, $session and $ignored, and fails if the process is dead
 alive() {
     status=
     while IFS= read -r part; do status=$status$part; done <"/proc/$1/stat"
     set -- ${status##*") "}
-    parent=${2:-}
+    parent=${2:-} session=${4:-} ignored=${31:-0}
     [ "${1:-Z}" != Z ]
+}
+
+# The processes that have lost their parent, or show what `setsid`, `nohup` or a shell's `&` does to a process
+services() {
+    for process in /proc/[0-9]*; do
+        alive "${process#/proc/}" && [ "$parent" != 0 ] || continue
+        above=/proc/$parent own_session=$session own_ignored=$ignored
+        if [ "$parent" = 1 ] || ! alive "$parent" || [ "$session" != "$own_session" ] ||
+            [ $((own_ignored & ~ignored & 3)) != 0 ] || {
+            [ "$process/fd/0" -ef /dev/null ] && [ ! "$above/fd/0" -ef /dev/null ] &&
+                [ ! "$process/fd/1" -ef "$above/fd/1" ] && [ ! -p "$process/fd/1" ] && [ ! -S "$process/fd/1" ]
+        }; then reply="$reply ${process#/proc/}"; fi
+    done
 }
 
 # PID...: kills every process but these and their descendants. A stopped process can neither write nor fork.

@@ -67,7 +67,9 @@ class Container:
             "kernel", f"{SHARED_AT}/here", timeout_s=spec.image.timeout_s if spec.image else None
         )
         self._same_kernel = kernel == _boot_id()
-        self._commands = Commands(engine, name, keeper, shared if self._same_kernel else None)
+        self._commands = Commands(
+            engine, name, keeper, shared if self._same_kernel else None, keeps_services=spec.keeps_services
+        )
         if needs_proxy(spec):
             self._need_same_kernel()
         if keeper.ask("prepare", self.workdir, *spec.folders):

@@ -3,8 +3,11 @@
 import re
 import socket
 
+import pytest
+
 from tests.support.harbor_tasks import outcomes, run_tasks, why, write_task
 
+pytestmark = pytest.mark.slow
 PASS_IF_OK = "\necho $(($? == 0)) > /logs/verifier/reward.txt"
 
 

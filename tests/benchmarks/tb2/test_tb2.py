@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pytest_kbench.benchmarks.tb2.inside import call, read_report
+from pytest_kbench.benchmarks.tb2.guard import call, read_report
 from pytest_kbench.records.sandbox import Command
 from pytest_kbench.system.process import run_process
 from tests.support.harbor_tasks import SOLVED_IF_DONE, outcomes, run_tasks, why, write_task
