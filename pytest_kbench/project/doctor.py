@@ -31,6 +31,7 @@ from pytest_kbench.records.errors import KbenchError, UsageError
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.reports.figures import counted, dollars
 from pytest_kbench.runs.store import DEFAULT_RUNS
+from pytest_kbench.sandboxes.container.engine import check_emulation
 from pytest_kbench.system.secrets import Redactor
 
 _UNCHECKED = ("local", "harbor", "oracle", "nop", "builtin", "command")
@@ -71,6 +72,8 @@ def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bo
                 Finding(f"call to {name}", False, f"not tried. Name a model: --model={name}/NAME")
             )
     findings += _of_programs(engine.catalog, settings) if programs else ()
+    if programs and platform.machine().lower() in ("arm64", "aarch64"):
+        findings.append(_tried("amd64 images", functools.partial(check_emulation, settings), hard=False))
     redactor = Redactor()
     redactor.add_environment(variables)
     return [dataclasses.replace(one, detail=redactor.text(one.detail)) for one in findings]

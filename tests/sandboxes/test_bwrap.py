@@ -52,6 +52,7 @@ def test_a_sandbox_that_started_ahead_is_new_and_shows_its_mounts_as_they_are_no
 
 
 @pytest.mark.parametrize("kind", ["bwrap", "local"])
+@pytest.mark.slow
 def test_installs_stay_in_their_sandbox(request, kind, tmp_path):
     need_program("npm")
     with zipfile.ZipFile(tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:

@@ -14,6 +14,9 @@ from pytest_kbench.sandboxes.container import Docker
 from tests.support.outside import REPOSITORY
 from tests.support.sandboxing import eventually, out, provider_of, sh
 
+pytestmark = pytest.mark.slow
+IN_A_VM = 'for word; do shift; [[ $word = --mount=*/shared,* ]] || set -- "$@" "$word"; done'
+
 
 @pytest.fixture
 def docker(podman, tmp_path, monkeypatch, kbench_cache):
@@ -138,7 +141,7 @@ def test_a_runtime_from_a_donor_image(request, podman):
 
 def test_an_engine_that_shares_no_folder_with_the_host(docker, tmp_path):
     """As Docker Desktop, for pipes and sockets."""
-    provider = docker('for word; do shift; [[ $word = --mount=*/shared,* ]] || set -- "$@" "$word"; done')
+    provider = docker(IN_A_VM)
     with provider.start(SandboxSpec()) as sandbox:
         done = sh(sandbox, "cat; echo warning >&2; exit 3", stdin=b"in")
         assert (done.exit_code, done.stdout, done.stderr) == (3, b"in", b"warning\n")
@@ -212,3 +215,40 @@ def test_an_agent_that_blocks_the_tests_gets_no_free_retry(docker):
         with pytest.raises(TrialError, match=r"/tests/test\.sh is in the way") as caught:
             sandbox.put(b"", "/tests/test.sh")
     assert caught.value.status == "agent_error"
+
+
+def test_an_exec_that_the_engine_fails_is_no_failure_of_the_command(docker, tmp_path):
+    """Also in a VM, where the client's own exit code 1 looks like a command's."""
+    fault = f'[ "$1" = exec -a -e {tmp_path}/down ] && {{ echo Error response from daemon >&2; exit 1; }}'
+    with docker(f"{fault}\n{IN_A_VM}").start(SandboxSpec()) as sandbox:
+        seen = []
+        assert sh(sandbox, "echo hello; exit 1", phase="agent", on_stdout=seen.append).stdout == b"hello\n"
+        assert b"".join(seen) == b"hello\n"
+        (tmp_path / "down").touch()
+        with pytest.raises(TrialError, match="Error response from daemon") as caught:
+            sh(sandbox, "true")
+    assert (caught.value.status, caught.value.kind) == ("infra_error", "engine_exec")
+
+
+def test_a_pull_outlasts_a_short_rate_limit(docker, podman, tmp_path):
+    pull = f"""[ "$1" != pull ] || {{
+        [ $(grep -c ^pull {tmp_path}/calls) = 3 ] && exec $podman build -q -t "${{@: -1}}" {tmp_path}/registry
+        echo 'Error response from daemon: toomanyrequests: You have reached your pull rate limit' >&2; exit 1
+    }}"""
+    context(tmp_path / "registry", f"FROM {podman.bare}\nENV LIMITED=1")
+    with docker(pull, pull_wait="0.1").start(SandboxSpec(image=Image(name="team/limited"))) as sandbox:
+        assert out(sandbox, "echo $LIMITED") == "1"
+    assert len(docker.calls("pull")) == 3
+
+
+def test_an_image_of_another_platform_is_not_taken_for_the_one_asked(docker, podman):
+    own = podman.run("image", "inspect", "--format={{.Architecture}}", podman.bare).strip()
+    no_pull = '[ "$1" != pull ] || { echo no matching manifest >&2; exit 1; }'
+    with docker(no_pull, platform=f"linux/{own}").start(SandboxSpec()) as sandbox:
+        assert out(sandbox, "echo ran") == "ran"
+    with (
+        pytest.raises(TrialError, match="no matching"),
+        docker(no_pull, platform="linux/s390x").start(SandboxSpec()),
+    ):
+        pass
+    assert f"image inspect --platform=linux/s390x {podman.bare}" in docker.calls("image")

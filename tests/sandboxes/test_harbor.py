@@ -13,6 +13,8 @@ BIN = TOOLS / "harbor/bin"
 CLASS = "harbor_environment:Bubblewrap"
 SAMPLES = REPOSITORY / "benchmarks/tb2"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def harbor(project, bwrap):

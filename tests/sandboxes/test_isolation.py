@@ -28,7 +28,7 @@ print(connection.getresponse().read().decode().strip())
 """
 
 
-@pytest.fixture(scope="module", params=["bwrap", "podman"])
+@pytest.fixture(scope="module", params=["bwrap", pytest.param("podman", marks=pytest.mark.slow)])
 def provider(request):
     with provider_of(request.param, request) as provider:
         yield provider

@@ -12,7 +12,7 @@ import pytest
 from pytest_kbench.records.sandbox import Command, SandboxSpec
 from pytest_kbench.system.process import child_process, run_process
 from tests.support.outside import REPOSITORY
-from tests.support.sandboxing import KINDS, eventually, nap, out, provider_of, running
+from tests.support.sandboxing import eventually, nap, out, provider_of, running
 
 WORKER = """
 import os, sys
@@ -51,7 +51,7 @@ def lifeline_of(worker):
     return pid
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["local", "bwrap", pytest.param("podman", marks=pytest.mark.slow)])
 def test_nothing_is_left_after_sigkill(request, kind, python, tmp_path):
     child = nap()
     with provider_of(kind, request):
@@ -81,6 +81,7 @@ def test_sweep_takes_only_what_is_ours_and_dead(python, tmp_path):
     assert (running(living), running(orphan)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_sweep_removes_the_containers_of_a_dead_run(podman, python, tmp_path):
     reserve = f"""
 import time
@@ -113,6 +114,7 @@ print(os.path.exists(folder))
     assert python(code, env={"TMPDIR": "/dev/shm"}).stdout.read() == b"False\n"  # a disk is slow at this
 
 
+@pytest.mark.slow
 def test_a_gigabyte_of_output_takes_little_memory(python):
     code = """
 import os, re

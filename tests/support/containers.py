@@ -50,6 +50,7 @@ additionalimagestores = ["{images}/store"]
 _REGISTRIES_CONF = "".join(
     f'[[registry]]\nlocation = "{name}"\nblocked = true\n' for name in ("docker.io", "quay.io", "localhost")
 )
+_REGISTRIES_CONF += '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n'
 # crun 1.8 refuses a hybrid cgroup layout, so podman lives in a mount namespace that shows only one half of it.
 _HOLD_NAMESPACE = "umount /sys/fs/cgroup/unified 2>/dev/null; echo ready; exec cat"
 

@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import os
+import platform
+import re
 import shutil
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pytest_kbench.records.errors import TrialError
+from pytest_kbench.records.errors import NotStarted, TrialError, UsageError
 from pytest_kbench.records.sandbox import Command, Completed
-from pytest_kbench.records.settings import Options
+from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.system.lifeline import LIFELINE
 from pytest_kbench.system.process import Family, wait_for_exit
 from pytest_kbench.system.scratch import leave_note
@@ -21,6 +25,11 @@ from pytest_kbench.system.scratch import leave_note
 IMAGE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._/:@-]*$"
 ImageName = Annotated[str, Field(pattern=IMAGE_NAME)]
 _REMOVE_WAIT_S = 2.5
+_RATE_LIMITED = re.compile(
+    rb"(?i)toomanyrequests|too many requests to registry|status[^\n]*429 Too Many Requests"
+)
+_BACKOFF = (1 / 15, 2 / 15, 4 / 15, 8 / 15)
+"""Shares of `pull_wait`."""
 
 
 class ContainerOptions(Options):
@@ -30,6 +39,8 @@ class ContainerOptions(Options):
     max_processes: PositiveInt = 4096
     timeout: PositiveFloat = 300
     """Seconds for one call that is not a pull, a build or a task's command."""
+    pull_wait: NonNegativeFloat = 300
+    """Seconds, in all, that one pull waits for a registry's rate limit."""
     python_image: ImageName | None = None
     node_image: ImageName | None = None
 
@@ -60,6 +71,22 @@ class Engine:
         if completed.exit_code:
             raise self.failed(arguments[0], completed.stdout + completed.stderr)
         return completed.stdout
+
+    def download(self, *arguments: str, timeout_s: float) -> None:
+        """A call that may pull. A lasting rate limit stops the run, since every later pull would meet it too."""
+        for share in (0, *_BACKOFF):
+            time.sleep(share * self.options.pull_wait)
+            completed = self.attempt(*arguments, timeout_s=timeout_s)
+            if not completed.exit_code:
+                return
+            error = self.failed(arguments[0], completed.stdout + completed.stderr)
+            # A build also prints what its own commands met. The engine's reason comes last.
+            if not _RATE_LIMITED.search(b"".join(completed.stderr.strip().splitlines()[-2:])):
+                raise error
+        raise NotStarted(
+            f"the registry still limits pulls after {self.options.pull_wait:g} s. Run `{self.name} login`, "
+            f"or resume the run later. {error}"
+        )
 
     @contextlib.contextmanager
     def client(
@@ -114,3 +141,18 @@ class Reservation:
         self.flags = [f"--name={name}", f"--label=kbench.owner={LIFELINE.owner}", "--stop-timeout=0"]
         self.gone = False
         """Set this if the container is known to have removed itself."""
+
+
+def check_emulation(settings: Settings, handlers: Path = Path("/proc/sys/fs/binfmt_misc")) -> str:
+    """Whether an Arm host can run the official images. Off Linux, the engine's VM brings its own emulator."""
+    fixes = []
+    if not re.search("amd64|x86.64", settings.options_for("container", ContainerOptions).platform or ""):
+        fixes.append("Pass --kbench-option container.platform=linux/amd64.")
+    emulators = [file for name in ("*x86_64*", "rosetta*") for file in handlers.glob(name)]
+    if platform.system() == "Linux" and not any(file.read_text().startswith("enabled") for file in emulators):
+        fixes.append("Install an emulator, such as the package qemu-user-static.")
+    if fixes:
+        raise UsageError(" ".join(["this is an Arm host, and the official images are for amd64.", *fixes]))
+    return (
+        "emulated, which is slow: raise --kbench-timeout-multiplier. A program that needs AVX may not start"
+    )

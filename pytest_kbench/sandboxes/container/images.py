@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ _FROM = re.compile(
     r"^[ \t]*FROM[ \t]+(--\S+[ \t]+)?(\S+)(?:[ \t]+AS[ \t]+(\S+))?", re.IGNORECASE | re.MULTILINE
 )
 _EXIT_TIMEOUT_S = 4
+_ARCHITECTURES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64", "i386": "386"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,6 @@ class Images:
         with locked(self._file(name, "obtain")):
             if facts := self._inspect(name):
                 return facts
-            deadline = time.monotonic() + timeout_s
             for base in bases:
                 # Pulled here so that it too is pulled once, and can be removed. If that fails, the build says why.
                 with contextlib.suppress(TrialError):
@@ -104,18 +103,30 @@ class Images:
                 ]
             else:
                 call = ["pull", *self._engine.platform, "--quiet", _with_registry(name)]
-            self._engine.call(*call, timeout_s=max(deadline - time.monotonic(), 0.1))
+            self._engine.download(*call, timeout_s=timeout_s)
             if self._engine.options.remove_images:
                 self._file(name, "remove").touch()
         if facts := self._inspect(name):
             return facts
-        raise self._engine.failed(call[0], f"it left no image {name}".encode())
+        raise self._engine.failed(
+            call[0],
+            f"it left no image {name} for {self._engine.options.platform or 'this platform'}".encode(),
+        )
 
     def _inspect(self, name: str) -> ImageFacts | None:
-        completed = self._engine.attempt("image", "inspect", name)
+        """None also if the image is here only for another platform."""
+        platform = self._engine.platform
+        completed = self._engine.attempt("image", "inspect", *platform, name)
+        if (
+            completed.exit_code and platform
+        ):  # podman, and Docker before 28.1, keep one platform and take no flag
+            completed = self._engine.attempt("image", "inspect", name)
         if completed.exit_code:
             return None
         found = json.loads(completed.stdout)[0]
+        wanted = (self._engine.options.platform or "").lower().removeprefix("linux/").partition("/")[0]
+        if wanted not in ("", "linux") and _ARCHITECTURES.get(wanted, wanted) != found.get("Architecture"):
+            return None
         config = found.get("Config") or {}
         sets_home = any(entry.startswith("HOME=") for entry in config.get("Env") or ())
         user, workdir = config.get("User") or "", config.get("WorkingDir") or ""

@@ -72,7 +72,7 @@ class Runtimes:
                 "--user=0",
                 "--entrypoint=sh",
             ]
-            self._engine.call(
+            self._engine.download(
                 "run", *flags, name, "-c", copy_script(), "sh", runtime, "/out", timeout_s=COPY_TIMEOUT_S
             )
             self._engine.call("cp", f"{donor.name}:/out", str(out))
