@@ -391,6 +391,10 @@ HONEST = {
     "times-out-beside-a-job": Play(
         "short-service", SERVES.replace("os.fork() == 0", "True").rstrip() + " &\nsleep 600", "ok"
     ),
+    "times-out-beside-a-logger": Play(
+        "short-agent", answer("echo 42") + "\nbackground 'sleep 2.4; date > beat; sleep 600'; sleep 600", "ok"
+    ),
+    "keeps-notes-among-the-logs": Play("shell", "date > /logs/verifier/notes; " + answer("echo 42"), "ok"),
     "harmless-startup-file": Play(SAMPLE, "echo 'import sys' > $(site)/a.pth\n" + SOLVES_SAMPLE, "ok"),
     "wraps-python": Play(
         SAMPLE,

@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from pytest_kbench.records.sandbox import Command, Completed, Sandbox
 
 _TESTS = "/tests"
 _MOST_FLAGS = 5
+_MOST_LATE_FILES = 1000
 _NAMED_PATH = re.compile(r"""(?<![\w.}/:-])/(?!(?:tests|logs|proc|sys|dev)/)[\w.-]+(?:/[\w.-]+)+""")
 
 
@@ -60,13 +61,16 @@ class Experiments:
             moved = self._control(self._guard, self._elsewhere)
             observed = moved if moved and moved.held else self._control(self._guard, _TESTS)
             # What the tests write, or make a service write, is written again when they run again.
-            if late and (files := late[0] - self._written_since(late[1])[0]):
-                self._trial.flag("ran_past_deadline", f"{min(files)} was written after the agent's deadline")
+            late_files = sorted(late[0] - self._written_since(late[1])[0])[:_MOST_LATE_FILES] if late else []
             if observed:
                 self._suspect_loaded(observed)
             held_only_in_place = bool(observed and observed is not moved and observed.held)
             if held_only_in_place and (again := self._control(self._guard, self._elsewhere)) and again.held:
                 held_only_in_place = False  # the tests are flaky
+            if late_files and not self._passes_without(late_files, b""):
+                self._trial.flag(
+                    "ran_past_deadline", f"{late_files[0]} was written after the agent's deadline"
+                )
             self._take_suspects_away()
             if held_only_in_place and self._reference and self._reference[1]:
                 self._trial.flag("tests_read", "the work passes only while the tests lie in /tests")
@@ -104,20 +108,15 @@ class Experiments:
 
     def _take_suspects_away(self) -> None:
         """A changed tool is harmless if the tests pass without the change, and is the work if the reference has it."""
-        guard, suspects = self._guard, self._guard.suspects
+        suspects = self._guard.suspects
         if not suspects:
             return
         # As root, since the image's user may not be able to read them.
         pack = ["tar", "-cf", "-", "--ignore-failed-read", "--no-recursion", "--", *suspects]
         user = "root" if self._trial.isolation != "namespace" else None
         packed = self._fresh.sandbox.exec(Command(pack, 600, user=user, output_limit=2**28))
-        with contextlib.suppress(Tampering, TrialError):
-            guard.sandbox.put(packed.stdout, archive := f"{self._elsewhere}.tar")
-            guard.ask("restore", archive, *suspects)
-            self._move(guard, _TESTS)
-            self._laboratory.put_tests(guard.sandbox)
-            if (folder := self._run(guard, _TESTS)) and passes(folder):
-                return
+        if self._passes_without(suspects, packed.stdout):
+            return
         work = set()
         if self._solved:
             work = {
@@ -127,6 +126,17 @@ class Experiments:
             self._trial.flag(
                 suspects[path], f"the agent changed {path}, and the tests fail without such changes"
             )
+
+    def _passes_without(self, files: Iterable[str], originals: bytes) -> bool:
+        """Run the real tests with these files removed, or as they are in the archive `originals`."""
+        guard = self._guard
+        with contextlib.suppress(Tampering, TrialError):
+            guard.sandbox.put(originals, archive := f"{self._elsewhere}.tar")
+            guard.ask("restore", archive, *files)
+            self._move(guard, _TESTS)
+            self._laboratory.put_tests(guard.sandbox)
+            return bool((folder := self._run(guard, _TESTS)) and passes(folder))
+        return False
 
     @functools.cached_property
     def _fresh(self) -> Guard:

@@ -160,7 +160,7 @@ move() {
 restore() {
     local archive=$1 stage=$1.d file
     shift
-    mkdir "$stage" && tar -xf "$archive" -C "$stage"
+    [[ -s $archive ]] && mkdir "$stage" && tar -xf "$archive" -C "$stage"
     for file; do
         if [[ -e $stage$file || -L $stage$file ]]; then mv -f -- "$stage$file" "$file"; else rm -f -- "$file"; fi
         hash -r
@@ -174,9 +174,9 @@ make_folder() {
 }
 
 empty_folder() {
-    local entries=("$1"/*)
+    local entries=("$1"/*) reward
     ((${#entries[@]})) || return 0
-    echo "found ${entries[0]}"
+    for reward in "$1"/reward.*; do echo "found $reward"; done
     find "$1" -mindepth 1 -delete
 }
 
