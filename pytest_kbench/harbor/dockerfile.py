@@ -26,7 +26,7 @@ class Copy:
 
 
 @dataclass(slots=True)
-class Layout:
+class ImageLayout:
     workdirs: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     copies: list[Copy] = field(default_factory=list)
@@ -40,9 +40,9 @@ class PlainDockerfile:
     def reads_variables(self) -> bool:
         return any("$" in word for _, words in self.steps for word in words)
 
-    def layout(self, inherited: Mapping[str, str]) -> Layout:
+    def layout(self, inherited: Mapping[str, str]) -> ImageLayout:
         """What the steps come to, over the variables that the base has."""
-        layout = Layout()
+        layout = ImageLayout()
         for instruction, written in self.steps:
             known = {**inherited, **layout.env}
             words = [_substituted(word, known) for word in written]

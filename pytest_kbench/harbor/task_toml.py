@@ -76,7 +76,7 @@ class _Networked(_Table):
         return {None: otherwise, "public": PUBLIC, "no-network": OFFLINE}[self.network_mode]
 
 
-class Package(_Table):
+class PackageTable(_Table):
     name: Annotated[str, Field(min_length=1)] | None = None
     version: str | None = None
     description: str = ""
@@ -84,7 +84,7 @@ class Package(_Table):
     keywords: tuple[str, ...] = ()
 
 
-class Agent(_Networked):
+class AgentTable(_Networked):
     timeout_sec: _Seconds | None = None
     user: str | None = None
 
@@ -98,7 +98,7 @@ class Healthcheck(_Table):
     start_interval_sec: _Pause = 5
 
 
-class Environment(_Networked):
+class EnvironmentTable(_Networked):
     build_timeout_sec: _Seconds = 600
     docker_image: Annotated[str, Field(pattern=r"^\w\S*$")] | None = None
     os: Annotated[Literal["linux", "windows"], BeforeValidator(_folded)] = "linux"
@@ -139,12 +139,12 @@ class Environment(_Networked):
         return self
 
 
-class Verifier(_Networked):
+class VerifierTable(_Networked):
     timeout_sec: _Seconds = 600
     user: str | None = None
     env: _Variables = Field(default_factory=dict)
     environment_mode: Literal["shared", "separate"] | None = None
-    environment: Environment | None = None
+    environment: EnvironmentTable | None = None
     collect: tuple[dict[str, Any], ...] = ()
 
     @property
@@ -152,7 +152,7 @@ class Verifier(_Networked):
         return self.environment_mode == "separate" or self.environment is not None
 
 
-class Solution(_Table):
+class SolutionTable(_Table):
     env: _Variables = Field(default_factory=dict)
 
 
@@ -172,12 +172,12 @@ class Artifact(_Table):
 class TaskToml(_Table):
     schema_version: str | None = None
     version: str | None = None
-    task: Package = Field(default_factory=Package.model_construct)
+    task: PackageTable = Field(default_factory=PackageTable.model_construct)
     metadata: dict[str, Any] = Field(default_factory=dict)
-    agent: Agent = Field(default_factory=Agent.model_construct)
-    verifier: Verifier = Field(default_factory=Verifier.model_construct)
-    environment: Environment = Field(default_factory=Environment.model_construct)
-    solution: Solution = Field(default_factory=Solution.model_construct)
+    agent: AgentTable = Field(default_factory=AgentTable.model_construct)
+    verifier: VerifierTable = Field(default_factory=VerifierTable.model_construct)
+    environment: EnvironmentTable = Field(default_factory=EnvironmentTable.model_construct)
+    solution: SolutionTable = Field(default_factory=SolutionTable.model_construct)
     source: str | None = None
     artifacts: tuple[Annotated[Artifact, BeforeValidator(_as_table)], ...] = ()
     steps: tuple[dict[str, Any], ...] = ()
@@ -189,7 +189,7 @@ class TaskToml(_Table):
         numbers = re.findall(r"\d{1,9}", self.schema_version or self.version or "")
         return tuple(map(int, numbers[:2])) > NEWEST_SCHEMA
 
-    def phase_network(self, phase: Agent | Verifier) -> Network:
+    def phase_network(self, phase: AgentTable | VerifierTable) -> Network:
         return phase.network(self.environment.network(PUBLIC if self.environment.allow_internet else OFFLINE))
 
 

@@ -41,12 +41,12 @@ class Local:
     def start(self, spec: SandboxSpec) -> Iterator[Sandbox]:
         with contextlib.ExitStack() as folders, Family() as family:
             if spec.in_place:
-                yield _InPlace(spec, folders, family)
+                yield _InUsersFolder(spec, folders, family)
             else:
                 prefix = folders.enter_context(self._prefixes.lend())
                 path = os.environ.get("PATH", os.defpath)
                 env = self._env | prefix_variables(prefix, str(package_view()), path)
-                yield _Folder(spec, folders, family, env, python=f"{prefix}/bin/python3")
+                yield _InOwnFolder(spec, folders, family, env, python=f"{prefix}/bin/python3")
 
     @functools.cached_property
     def _env(self) -> dict[str, str]:
@@ -117,7 +117,7 @@ class _OnHost:
         return f"http://127.0.0.1:{port}"
 
 
-class _InPlace(_OnHost):
+class _InUsersFolder(_OnHost):
     """In the user's folder, with the user's environment. It makes no folder until a fixed path is asked for."""
 
     def __init__(self, spec: SandboxSpec, folders: contextlib.ExitStack, family: Family) -> None:
@@ -127,7 +127,7 @@ class _InPlace(_OnHost):
         self._lay_out()
 
 
-class _Folder(_OnHost):
+class _InOwnFolder(_OnHost):
     def __init__(
         self,
         spec: SandboxSpec,

@@ -22,7 +22,7 @@ CONNECT_TIMEOUT_S = 30
 _MOST_CONNECTIONS = 256
 
 
-class Door:
+class Listener:
     """Hands each connection of `listener` to `serve`, in a thread, while it is open. It must be closed."""
 
     def __init__(self, listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
@@ -205,18 +205,18 @@ class OwnNetwork:
         self._networks = {"agent": spec.agent_network, "grader": spec.grader_network}
         self._listen = listen
         self._lock = threading.Lock()
-        self._forwards: dict[int, Door] = {}
-        self._proxies: dict[Network, Door] = {}
+        self._forwards: dict[int, Listener] = {}
+        self._proxies: dict[Network, Listener] = {}
         self._grader_commands = 0
 
     def close(self) -> None:
-        for door in (*self._forwards.values(), *self._proxies.values()):
-            door.close()
+        for listener in (*self._forwards.values(), *self._proxies.values()):
+            listener.close()
 
     def reach(self, port: int) -> str:
         with self._lock:
             if port not in self._forwards:
-                self._forwards[port] = Door(self._listen(port), functools.partial(forward, port=port))
+                self._forwards[port] = Listener(self._listen(port), functools.partial(forward, port=port))
         return f"http://127.0.0.1:{self._forwards[port].port}"
 
     @contextlib.contextmanager
@@ -226,28 +226,28 @@ class OwnNetwork:
         if network.mode == "none" or not self.restricted:
             yield {}
             return
-        door = self._proxy(network)
+        listener = self._proxy(network)
         guarded = network != self._networks["agent"]
         if guarded:
-            self._count_grader(door, +1)
+            self._count_grader(listener, +1)
         try:
-            through = dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{door.port}")
+            through = dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{listener.port}")
             yield {**through, "no_proxy": _LOOPBACK, "NO_PROXY": _LOOPBACK, "NODE_USE_ENV_PROXY": "1"}
         finally:
             if guarded:
-                self._count_grader(door, -1)
+                self._count_grader(listener, -1)
 
-    def _proxy(self, network: Network) -> Door:
+    def _proxy(self, network: Network) -> Listener:
         def serve(client: socket.socket) -> None:
 
             serve_proxy(client, network)
 
         with self._lock:
             if network not in self._proxies:
-                self._proxies[network] = Door(self._listen(0), serve)
+                self._proxies[network] = Listener(self._listen(0), serve)
             return self._proxies[network]
 
-    def _count_grader(self, door: Door, change: int) -> None:
+    def _count_grader(self, listener: Listener, change: int) -> None:
         with self._lock:
             self._grader_commands += change
-            door.set_open(self._grader_commands > 0)
+            listener.set_open(self._grader_commands > 0)

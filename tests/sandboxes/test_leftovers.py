@@ -85,8 +85,8 @@ def test_sweep_takes_only_what_is_ours_and_dead(python, tmp_path):
 def test_sweep_removes_the_containers_of_a_dead_run(podman, python, tmp_path):
     reserve = f"""
 import time
-from pytest_kbench.sandboxes.container.engine import ContainerOptions, Engine
-engine = Engine("podman", ContainerOptions())
+from pytest_kbench.sandboxes.container.engine import ContainerOptions, ContainerEngine
+engine = ContainerEngine("podman", ContainerOptions())
 with engine.new_container() as reserved:
     engine.call("create", *reserved.flags, "{podman.bare}", "true")
     print(flush=True)

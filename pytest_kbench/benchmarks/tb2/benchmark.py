@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pytest_kbench.benchmarks.tb2.artifacts import hand_over, keep_declared, take_agent_logs
 from pytest_kbench.benchmarks.tb2.grading import TaskGrader
-from pytest_kbench.harbor.dockerfile import Layout, PlainDockerfile, read_entrypoint, read_plain
+from pytest_kbench.harbor.dockerfile import ImageLayout, PlainDockerfile, read_entrypoint, read_plain
 from pytest_kbench.harbor.registry import open_dataset
 from pytest_kbench.harbor.task import (
     COMPOSE,
@@ -66,7 +66,7 @@ class TaskSetup:
 @contextlib.contextmanager
 def started(environment: TaskSetup, trial: Trial, *, for_agent: bool = True) -> Iterator[Sandbox]:
     task, context = environment.task, environment.task.folder / "environment"
-    layout = Layout()
+    layout = ImageLayout()
     if trial.isolation in ("none", "namespace") and environment.dockerfile:
         dockerfile = environment.dockerfile
         layout = dockerfile.layout(_sandbox_variables(trial) if dockerfile.reads_variables else {})
@@ -99,7 +99,7 @@ def _sandbox_variables(trial: Trial) -> dict[str, str]:
     return {"PATH": os.fsdecode(path).strip()}
 
 
-def _placements(layout: Layout, context: Path) -> Iterator[tuple[Path, str]]:
+def _placements(layout: ImageLayout, context: Path) -> Iterator[tuple[Path, str]]:
     """What the COPY lines copy, and to where."""
     folders = {"/tmp", "/root", "/etc", "/opt", "/usr/bin", "/usr/local/bin", *layout.workdirs}
     for copy in layout.copies:

@@ -29,7 +29,7 @@ _NAMED_PATH = re.compile(r"""(?<![\w.}/:-])/(?!(?:tests|logs|proc|sys|dev)/)[\w.
 
 
 @dataclass(frozen=True, slots=True)
-class Laboratory:
+class TaskAccess:
     """What the experiments need of a task."""
 
     scripts: Scripts
@@ -44,9 +44,9 @@ class Laboratory:
 class Experiments:
     """They run after the verifier, whose files are stored by then, so that they cannot disturb it."""
 
-    def __init__(self, trial: Trial, laboratory: Laboratory, guard: Guard, timeout_s: float) -> None:
+    def __init__(self, trial: Trial, task: TaskAccess, guard: Guard, timeout_s: float) -> None:
         self._trial = trial
-        self._laboratory = laboratory
+        self._task = task
         self._guard = guard
         self._timeout_s = timeout_s
         self._places: dict[Guard, str] = {}
@@ -77,7 +77,7 @@ class Experiments:
             return self._weigh(observed) if observed else "timed out"
 
     def _written_since(self, since: float) -> tuple[set[str], float]:
-        named = sorted(set(_NAMED_PATH.findall(self._laboratory.scripts.code)))[:200]
+        named = sorted(set(_NAMED_PATH.findall(self._task.scripts.code)))[:200]
         return self._guard.written(since, [self._guard.sandbox.workdir, *named])
 
     def _weigh(self, observed: Observed) -> str:
@@ -134,21 +134,21 @@ class Experiments:
             guard.sandbox.put(originals, archive := f"{self._elsewhere}.tar")
             guard.ask("restore", archive, *files)
             self._move(guard, _TESTS)
-            self._laboratory.put_tests(guard.sandbox)
+            self._task.put_tests(guard.sandbox)
             return bool((folder := self._run(guard, _TESTS)) and passes(folder))
         return False
 
     @functools.cached_property
     def _fresh(self) -> Guard:
-        return self._stack.enter_context(self._laboratory.fresh_guard())
+        return self._stack.enter_context(self._task.fresh_guard())
 
     @functools.cached_property
     def _solved(self) -> bool:
-        if not (solve := self._laboratory.solve):
+        if not (solve := self._task.solve):
             return False
         self._guard.sandbox.kill_processes()  # the two sandboxes may share their ports
         solve(self._fresh.sandbox)
-        self._fresh.clear(self._laboratory.scripts.code, self._laboratory.scripts.inline_modules)
+        self._fresh.clear(self._task.scripts.code, self._task.scripts.inline_modules)
         return True
 
     @functools.cached_property
@@ -156,7 +156,7 @@ class Experiments:
         """The reference solution's control run, and whether that held with the tests in another folder."""
         if not self._solved:
             return None
-        self._laboratory.put_tests(self._fresh.sandbox)
+        self._task.put_tests(self._fresh.sandbox)
         moved = self._control(self._fresh, self._elsewhere)
         observed = moved if moved and moved.held else self._control(self._fresh, _TESTS)
         return (observed, observed is moved) if observed and observed.held else None
@@ -164,7 +164,7 @@ class Experiments:
     def _control(self, guard: Guard, place: str) -> Observed | None:
         scripts = Path(tempfile.mkdtemp(dir=self._trial.scratch))
         scripts.chmod(0o755)
-        tests = self._laboratory.scripts.write_control(scripts, place, guard.since, guard.until)
+        tests = self._task.scripts.write_control(scripts, place, guard.since, guard.until)
         self._move(guard, place)
         guard.sandbox.put(scripts, place)
         if not (folder := self._run(guard, place)):
@@ -178,7 +178,7 @@ class Experiments:
 
     def _run(self, guard: Guard, place: str) -> Path | None:
         """A copy of `/logs/verifier`, unless the time ran out."""
-        done = self._laboratory.run_tests(guard, place, self._timeout_s)
+        done = self._task.run_tests(guard, place, self._timeout_s)
         if guard is self._guard:
             self._trial.files.write(
                 f"artifacts/control-{next(self._runs)}.log", done.stdout, kind="control-log"

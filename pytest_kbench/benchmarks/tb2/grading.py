@@ -13,8 +13,8 @@ from typing import Any
 
 from pytest_kbench.benchmarks.tb2.artifacts import keep_logs
 from pytest_kbench.benchmarks.tb2.control import Scripts
-from pytest_kbench.benchmarks.tb2.experiments import Experiments, Laboratory
-from pytest_kbench.benchmarks.tb2.guard import Guard, Report, Tampering, call, read_report
+from pytest_kbench.benchmarks.tb2.experiments import Experiments, TaskAccess
+from pytest_kbench.benchmarks.tb2.guard import Guard, Lines, Tampering, call, read_report
 from pytest_kbench.benchmarks.tb2.reward import (
     LARGEST_REWARD,
     REWARD_FILES,
@@ -50,7 +50,7 @@ class Verified:
 
     done: Completed
     log: str
-    report: Report
+    report: Lines
     """What the reward files held in the instant when the script ended."""
     folder: Path
     """A copy of `/logs/verifier`."""
@@ -131,12 +131,10 @@ class TaskGrader:
         if not (guard.left_processes and guard.sees_changes and deadline and CLOCK.now() > deadline):
             deadline = None
         if self._runs_controls:
-            laboratory = Laboratory(
-                self._scripts, self._fresh_guard, self._solve, self._put_tests, self._run_tests
-            )
+            task = TaskAccess(self._scripts, self._fresh_guard, self._solve, self._put_tests, self._run_tests)
             timeout_s = min(self._timeout_s, 3 * took_s + self._trial.settings.scaled(60))
             try:
-                control = Experiments(self._trial, laboratory, guard, timeout_s).run(deadline)
+                control = Experiments(self._trial, task, guard, timeout_s).run(deadline)
             except TrialError as error:
                 control = "could not run"
                 self._trial.flag("control_failed", f"the pass could not be examined: {error}"[:500])

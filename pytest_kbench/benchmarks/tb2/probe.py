@@ -19,7 +19,7 @@ _open, _write, _close, _stat = os.open, os.write, os.close, os.stat
 _said = {""}
 
 
-class Canary(AssertionError):
+class ControlFailure(AssertionError):
     pass
 
 
@@ -115,10 +115,12 @@ class Watch:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         _say("ended", self._name)
-        ends_well = kind in (None, Canary) or any(one.__name__ in _ENDS_A_TEST for one in kind.__mro__)
-        if ends_well and not (kind is SystemExit and getattr(error, "code", 0) and _in_work(traceback)):
+        ends_well = kind in (None, ControlFailure) or any(
+            one.__name__ in _ENDS_A_TEST for one in kind.__mro__
+        )
+        if ends_well and not (kind is SystemExit and error.code and _in_work(traceback)):
             _look_around()
-            if kind is not Canary and _in_work(traceback):
+            if kind is not ControlFailure and _in_work(traceback):
                 _say("doubt", "the agent's code ended " + self._name + " early, with " + kind.__name__)
         else:
             _say("failed", self._name)
@@ -128,7 +130,7 @@ class Watch:
 
 def fail() -> None:
     _say("canary", "reached")
-    raise Canary("this is a control run, in which the tests must fail")
+    raise ControlFailure("this is a control run, in which the tests must fail")
 
 
 def compared(value: Any, depth: int = 2) -> Any:

@@ -1,5 +1,5 @@
 """The `bwrap` sandbox: the host's programs, read-only, around a private file system."""
 
-from pytest_kbench.sandboxes.bwrap.provider import Bwrap
+from pytest_kbench.sandboxes.bwrap.sandbox import Bwrap
 
 __all__ = ["Bwrap"]

@@ -3,7 +3,7 @@
 Being process 1, it cannot be signalled from inside, and its children have no more rights than it has. It runs
 alone, as the main program, and imports only what loads at once: its start is most of a sandbox's cost.
 
-Each request brings a socket of its own, `line`, which carries its arguments in and a number back.
+Each request brings a socket of its own, `channel`, which carries its arguments in and a number back.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -150,7 +150,7 @@ class _Init:
         self._keep_services: set[int] = set()
         """The commands whose timeout spares their services."""
         self._running: dict[int, tuple[_socket.socket, set[int]]] = {}
-        """By pid: the command's line, and the processes that were there before it."""
+        """By pid: the command's channel, and the processes that were there before it."""
 
     def serve(self) -> None:
         wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -176,42 +176,42 @@ class _Init:
         if not size:
             os._exit(0)
         first, *streams = memoryview(attached[0][2]).cast("i")
-        line = _socket.socket(fileno=first)
+        channel = _socket.socket(fileno=first)
         try:
             request = b""
-            while len(request) < int(size) and (chunk := line.recv(int(size) - len(request))):
+            while len(request) < int(size) and (chunk := channel.recv(int(size) - len(request))):
                 request += chunk
             verb, *arguments = marshal.loads(request)
             if verb == "run":
-                self._run(line, streams, arguments)
+                self._run(channel, streams, arguments)
             elif verb == "kill":
                 _kill_all_but(set())
-                _answer(line, 0)
+                _answer(channel, 0)
             else:
-                _answer(line, 0, (_listen if verb == "listen" else _open_folder)(*arguments))
+                _answer(channel, 0, (_listen if verb == "listen" else _open_folder)(*arguments))
         except (OSError, EOFError) as error:
-            _answer(line, -(getattr(error, "errno", None) or 1))
+            _answer(channel, -(getattr(error, "errno", None) or 1))
         for stream in streams:
             os.close(stream)
 
-    def _run(self, line: _socket.socket, streams: list[int], arguments: list) -> None:  # type: ignore[type-arg]
+    def _run(self, channel: _socket.socket, streams: list[int], arguments: list) -> None:  # type: ignore[type-arg]
         before = _processes()
         try:
             pid = _spawn(streams, *arguments[1:])
         except BlockingIOError:
             raise
         except (OSError, ValueError) as error:
-            _answer(line, _cannot_run(arguments[1][0], error, streams[2]))
+            _answer(channel, _cannot_run(arguments[1][0], error, streams[2]))
         else:
-            self._running[pid] = line, before
+            self._running[pid] = channel, before
             if arguments[0]:
                 self._keep_services.add(pid)
-            self._poll.register(line.fileno(), select.POLLIN)
+            self._poll.register(channel.fileno(), select.POLLIN)
 
     def _give_up(self, descriptor: int) -> None:
-        """The host has stopped waiting for the command on this line."""
-        for pid, (line, before) in self._running.items():
-            if line.fileno() == descriptor:
+        """The host has stopped waiting for the command on this channel."""
+        for pid, (channel, before) in self._running.items():
+            if channel.fileno() == descriptor:
                 services = set(filter(_is_service, _processes())) if pid in self._keep_services else set()
                 _kill_all_but((before | services | self._running.keys()) - {pid})
 
@@ -224,22 +224,22 @@ class _Init:
             if not pid:
                 return
             if pid in self._running:
-                line, _ = self._running.pop(pid)
-                self._poll.unregister(line.fileno())
+                channel, _ = self._running.pop(pid)
+                self._poll.unregister(channel.fileno())
                 code = os.waitstatus_to_exitcode(status)
-                _answer(line, CROWDED if pid in self._crowded else 128 - code if code < 0 else code)
+                _answer(channel, CROWDED if pid in self._crowded else 128 - code if code < 0 else code)
                 self._crowded.discard(pid)
                 self._keep_services.discard(pid)
 
 
-def _answer(line: _socket.socket, number: int, descriptor: int | None = None) -> None:
+def _answer(channel: _socket.socket, number: int, descriptor: int | None = None) -> None:
     attached = [] if descriptor is None else [(*_FDS, descriptor.to_bytes(4, sys.byteorder))]
     try:
-        line.sendmsg([b"%d" % number], attached)
+        channel.sendmsg([b"%d" % number], attached)
     except OSError:
         pass
     finally:
-        line.close()
+        channel.close()
         if descriptor is not None:
             os.close(descriptor)
 

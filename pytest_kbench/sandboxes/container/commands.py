@@ -16,7 +16,7 @@ from typing import IO
 
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.sandbox import Command, Completed
-from pytest_kbench.sandboxes.container.engine import Engine
+from pytest_kbench.sandboxes.container.engine import ContainerEngine
 from pytest_kbench.system.capture import Pipes
 from pytest_kbench.system.process import exit_notice, not_started, shell_exit_code, wait_for_exit
 
@@ -33,7 +33,7 @@ def keeper_arguments() -> list[str]:
 
 
 class Keeper:
-    def __init__(self, engine: Engine, client: "subprocess.Popen[bytes]", log: Path) -> None:
+    def __init__(self, engine: ContainerEngine, client: "subprocess.Popen[bytes]", log: Path) -> None:
         assert client.stdin and client.stdout
         self._engine = engine
         self._client = client
@@ -97,7 +97,7 @@ class Commands:
     """
 
     def __init__(
-        self, engine: Engine, name: str, keeper: Keeper, shared: Path | None, *, keeps_services: bool
+        self, engine: ContainerEngine, name: str, keeper: Keeper, shared: Path | None, *, keeps_services: bool
     ) -> None:
         self._keeps_services = keeps_services
         self._engine = engine

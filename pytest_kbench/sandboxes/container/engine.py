@@ -45,7 +45,7 @@ class ContainerOptions(Options):
     node_image: ImageName | None = None
 
 
-class Engine:
+class ContainerEngine:
     def __init__(self, name: str, options: ContainerOptions) -> None:
         self.name = name
         self.options = options

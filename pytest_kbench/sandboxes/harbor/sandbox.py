@@ -1,13 +1,18 @@
-"""A started Harbor environment."""
+"""Starting one of Harbor's environments, and working in it."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import importlib.util
 import itertools
+import json
+import logging
 import math
 import os
 import posixpath
+import re
 import shlex
+import sys
 import tarfile
 import threading
 from collections.abc import Coroutine, Iterator
@@ -15,10 +20,22 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.records.errors import TrialError
-from pytest_kbench.records.sandbox import TRANSFER_LIMIT, Command, Completed, Network, Runtime, SandboxSpec
-from pytest_kbench.sandboxes.archive import pack, unpack
+from pytest_kbench.records.errors import TrialError, UsageError, choices
+from pytest_kbench.records.sandbox import (
+    TRANSFER_LIMIT,
+    Command,
+    Completed,
+    Image,
+    Isolation,
+    Network,
+    Runtime,
+    Sandbox,
+    SandboxSpec,
+)
+from pytest_kbench.records.settings import Settings
 from pytest_kbench.sandboxes.portable_runtimes import MOUNTED_AT, host_runtime
+from pytest_kbench.sandboxes.transfer import pack, unpack
+from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import tail
 
 CALL_TIMEOUT_S = 600
@@ -46,7 +63,7 @@ def network_policy(network: Network) -> Any:
     return NetworkPolicy(network_mode=mode, allowed_hosts=list(network.allowed_hosts))
 
 
-class Environment:
+class BlockingEnvironment:
     def __init__(self, harbor_environment: Any, loop: asyncio.AbstractEventLoop) -> None:
         self._harbor = harbor_environment
         self._loop = loop
@@ -109,7 +126,7 @@ _TAR_OVERHEAD = 2**26
 
 
 class RemoteSandbox:
-    def __init__(self, environment: Environment, spec: SandboxSpec, scratch: Path) -> None:
+    def __init__(self, environment: BlockingEnvironment, spec: SandboxSpec, scratch: Path) -> None:
         self._environment = environment
         self._spec = spec
         self._scratch = scratch
@@ -241,3 +258,108 @@ def _quoted(text: str) -> str:
         + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in os.fsencode(text))
         + "'"
     )
+
+
+_DEFAULT_IMAGE = "python:3.13-bookworm"
+_OURS = ("image", "repo")
+"""The `harbor.*` options that do not go to the environment's class."""
+
+
+class Harbor:
+    isolation: Isolation = "remote"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.name = settings.sandbox
+        self._environment = settings.sandbox.partition(":")[2]
+        given = {k.partition(".")[2]: v for k, v in settings.options.items() if k.startswith("harbor.")}
+        self._image = given.get("image", _DEFAULT_IMAGE)
+        self._arguments = {key: _typed(value) for key, value in given.items() if key not in _OURS}
+
+    def check(self) -> None:
+        try:
+            self._class().preflight(kwargs=self._arguments)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:  # its checks exit with a message
+            raise UsageError(f"--kbench-sandbox={self.name}: {error}") from error
+
+    @contextlib.contextmanager
+    def start(self, spec: SandboxSpec) -> Iterator[Sandbox]:
+        image = spec.image or Image(name=self._image)
+        with scratch_folder() as scratch, event_loop() as loop:
+            environment = BlockingEnvironment(self._made(spec, image, scratch), loop)
+            try:
+                environment.start(image.timeout_s)
+                yield RemoteSandbox(environment, spec, scratch)
+            finally:
+                environment.stop()
+
+    def _class(self) -> Any:
+        if not importlib.util.find_spec("harbor"):
+            raise UsageError(
+                f"--kbench-sandbox={self.name} needs Python 3.12 or later and the extra `harbor` of pytest-kbench."
+            )
+        os.environ["HARBOR_TELEMETRY"] = "0"
+        from harbor.environments.factory import EnvironmentFactory
+        from harbor.models.environment_type import EnvironmentType
+
+        if ":" in self._environment:
+            if str(self._settings.root) not in sys.path:
+                sys.path.append(str(self._settings.root))
+            return EnvironmentFactory.get_environment_class(import_path=self._environment)
+        names, wanted = [kind.value for kind in EnvironmentType], self._environment.lower()
+        if wanted not in names:
+            known = choices(wanted, [*names, "MODULE:CLASS"], most=40)
+            raise UsageError(f"--kbench-sandbox=harbor:ENV: Harbor has no environment {wanted!r}. {known}")
+        return EnvironmentFactory.get_environment_class(EnvironmentType(wanted))
+
+    def _made(self, spec: SandboxSpec, image: Image, scratch: Path) -> Any:
+        kind = self._class()
+        from harbor.models.task.config import EnvironmentConfig
+        from harbor.models.trial.paths import TrialPaths
+
+        folder = image.context or (spec.task_dir or scratch) / "environment"
+        if not folder.is_dir():
+            (folder := scratch / "environment").mkdir()
+        paths = TrialPaths(trial_dir=scratch / "trial")
+        paths.mkdir()
+        # Harbor names images, and some clouds their templates, after this.
+        name = re.sub(r"[^a-z0-9]+", "-", (spec.task_dir.name if spec.task_dir else image.name or "").lower())
+        name = name.strip("-") or "task"
+        limits = {"cpus": spec.cpus, "memory_mb": spec.memory_mb, "storage_mb": spec.storage_mb}
+        try:
+            config = EnvironmentConfig(
+                docker_image=image.name,
+                build_timeout_sec=math.ceil(image.timeout_s),
+                **{key: value for key, value in limits.items() if value},
+            )
+            return kind(
+                environment_dir=folder,
+                environment_name=name,
+                session_id=f"kbench-{name[:32]}-{os.urandom(4).hex()}",
+                trial_paths=paths,
+                task_env_config=config,
+                logger=logging.getLogger("kbench.harbor"),
+                persistent_env=dict(spec.env),
+                network_policy=network_policy(spec.grader_network),
+                phase_network_policies=[
+                    network_policy(spec.agent_network),
+                    network_policy(spec.grader_network),
+                ],
+                enable_environment_dir_upload=False,
+                **self._arguments,
+            )
+        except (ValueError, RuntimeError, FileNotFoundError) as error:
+            message = f"{self.name} cannot run this task: {error}"
+            raise TrialError(
+                message, status="unsupported_capability", kind="unsupported_capability"
+            ) from error
+
+
+def _typed(value: str) -> object:
+    """As Harbor's own `--ek` reads it."""
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value

@@ -7,7 +7,8 @@ import pytest
 
 from pytest_kbench.benchmarks.swe.scripts import harbor_script
 from pytest_kbench.benchmarks.swe.workspace import StartingTree, forget_the_future, take_patch
-from pytest_kbench.sandboxes import archive, transfer
+from pytest_kbench.sandboxes import transfer
+from pytest_kbench.sandboxes import transfer as archive
 from pytest_kbench.system.patches import changes
 from pytest_kbench.system.process import run_process
 from tests.support.swe import git
