@@ -37,6 +37,9 @@ OPTIONS = {
     "instance": ("GLOB…", "only the instances whose id matches"),
     "exclude": ("FILE", "leave out the instances that `kbench audit` listed"),
     "limit": ("N", "only the first N instances"),
+    "sample": ("N", "N instances drawn at random, with an estimate for the whole dataset"),
+    "seed": ("N", "for --kbench-sample and --kbench-sequential (default 0)"),
+    "history": ("RUN…", "earlier runs or baseline files, whose pass rates guide those two"),
     "attempts": ("N", "trials of each instance (default 1)"),
     "concurrency": ("N", "trials in flight at once, in each process (default 1)"),
     "shard": ("I/N", "only part I of N, counted from 1"),
@@ -54,6 +57,7 @@ OPTIONS = {
     "min_pass_rate": ("X", "gate: fail below this pass rate, from 0 to 1"),
     "baseline": ("RUN", "gate: fail on a regression from this run or baseline file"),
     "stop_early": ("", "stop once the remaining trials cannot change the gate's verdict"),
+    "sequential": ("", "with --kbench-baseline: order the trials, and stop once a drop is shown or unlikely"),
     "option": ("KEY=VALUE…", "a setting of one benchmark, harness or sandbox, such as tau.split=dev"),
 }
 

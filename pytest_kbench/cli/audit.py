@@ -78,7 +78,17 @@ def _lines(found: Audit, output: Path) -> Iterator[str]:
 
 
 # A project's defaults for scoring its agent must not stop or thin out the controls.
-_NO_DEFAULTS = ("exclude", "min_pass_rate", "baseline", "stop_early", "resume", "shard")
+_NO_DEFAULTS = (
+    "exclude",
+    "min_pass_rate",
+    "baseline",
+    "stop_early",
+    "sequential",
+    "sample",
+    "history",
+    "resume",
+    "shard",
+)
 
 
 def run_audit(

@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,7 +16,7 @@ from pytest_kbench.records.settings import Settings
 from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports.figures import counted, dollars
 from pytest_kbench.reports.verdict import Decision, decide
-from pytest_kbench.runs.baseline import load_scorecards
+from pytest_kbench.runs.baseline import load_option
 from pytest_kbench.runs.gate import EXIT_CODES, Answer, Gate, overall
 from pytest_kbench.runs.scorecard import Scorecard, own_score
 from pytest_kbench.runs.store import RunDirectory
@@ -105,17 +104,23 @@ _MOST_LOOKS = 1000
 class Gates:
     """Made on the controller if a gate was asked for, before any trial. Bad input is a `UsageError`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, has_ordinary_tests: bool) -> None:
         if settings.min_pass_rate is None and not settings.baseline:
             raise UsageError("--kbench-stop-early needs a gate: --kbench-min-pass-rate or --kbench-baseline.")
         if settings.stop_early and settings.shard:
             raise UsageError(
                 "--kbench-stop-early cannot be used with --kbench-shard: a merge needs every trial."
             )
-        self._gate = Gate(min_pass_rate=settings.min_pass_rate, baselines=_baselines(settings.baseline))
+        self._gate = Gate(
+            min_pass_rate=settings.min_pass_rate, baselines=load_option("baseline", settings.baseline)
+        )
         given = {"min-pass-rate": settings.min_pass_rate, "baseline": settings.baseline}
         self._flags = [f"--kbench-{name}={value}" for name, value in given.items() if value is not None]
-        self._stop_early = settings.stop_early
+        self._flags += ["--kbench-sequential"] * settings.sequential
+        self._sequential = settings.sequential
+        wants_to_stop = settings.stop_early or settings.sequential
+        self._held = wants_to_stop and has_ordinary_tests  # stopping would leave those unrun
+        self._stop_early = wants_to_stop and not self._held
         self._cards: dict[RunDirectory, Scorecard] = {}
         self._answers: dict[RunDirectory, Answer] = {}
         self._seen = 0
@@ -153,24 +158,20 @@ class Gates:
         for stopped in self._cards:
             with contextlib.suppress(OSError):  # unmarked, the run reads as unfinished and cannot pass
                 stopped.save_info(stopped.info.model_copy(update={"stopped_early": True}))
-        return f"the gate has {answer}, whatever the remaining trials give"
+        return f"the gate has {answer}" + ", whatever the remaining trials give" * (not self._sequential)
 
     def decide(self, runs: Sequence[RunDirectory]) -> Decision:
         """At the end, once each `summary.json` is written."""
         savings = [line for run in runs if self._stopped and (line := _saving(run))]
         decision = decide(self._gate, runs)
         lines = ["", *decision.lines, *savings]
+        if self._held:
+            lines.append(
+                "  no trial was saved, as the session has ordinary tests too: select the trials with -m kbench"
+            )
         if decision.exit_code == EXIT_CODES["undecided"]:
             lines.append(printable(f"  a resume does not keep the gate, so add: {shlex.join(self._flags)}"))
         return Decision(decision.exit_code, lines)
-
-
-def _baselines(path: Path | None) -> list[Scorecard]:
-    try:
-        # The option is made absolute, also where it was typed as a run's id.
-        return load_scorecards(path.name, root=path.parent) if path else []
-    except UsageError as error:
-        raise UsageError(f"--kbench-baseline: {error}") from error
 
 
 def _saving(run: RunDirectory) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 from collections import Counter
@@ -24,7 +25,10 @@ from pytest_kbench.engine.state import (
 from pytest_kbench.records.benchmark import Dataset, Instance
 from pytest_kbench.records.errors import KbenchError, UsageError, choices
 from pytest_kbench.records.run import FIXTURE_HARNESS, by_instance
-from pytest_kbench.runs.selection import select, shard_of
+from pytest_kbench.runs.baseline import load_option
+from pytest_kbench.runs.history import trial_order
+from pytest_kbench.runs.selection import shard_of
+from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import case_twins, folder_name
 
 _PYTEST_MARKERS = frozenset(
@@ -152,6 +156,11 @@ class Collection:
         """Here `-k`, `-m` and `--lf` have had their say."""
         engine = self._engine
         self._fill_plan(session.items, engine.plan)
+        if engine.settings.sequential:
+            try:
+                self._put_in_order(session.items)
+            except KbenchError as error:
+                engine.plan.problem = engine.plan.problem or str(error)
         session.testscollected = len(session.items)
         if engine.is_worker:  # each, since any one may be killed
             private.send_to_controller(engine.config, engine.plan.to_json())
@@ -220,7 +229,7 @@ class Collection:
         }
         if tests:
             dataset = Dataset(name="tests", kind="path", instances=list(tests.values()))
-            ids = {instance.id for instance in select({PYTHON: dataset}, self._engine.settings)[PYTHON]}
+            ids = {instance.id for instance in self._engine.select({PYTHON: dataset})[PYTHON]}
             self._keep(
                 items, lambda item: PLANNED not in item.stash or item.stash[PLANNED].instance.id in ids
             )
@@ -257,9 +266,29 @@ class Collection:
                 if engine.settings.shard:
                     run.unsharded = by_instance(wanted[key])
                     wanted[key] = shard_of(wanted[key], *engine.settings.shard)
+            if sample := engine.samples.get(key.benchmark):
+                run.sample = sample.to_json()
             plan.runs.append(run)
         self._keep(items, functools.partial(_claim, wanted))
         plan.ordinary_tests = len(items) - sum(len(run.trials) for run in plan.runs)
+
+    def _put_in_order(self, items: list[pytest.Item]) -> None:
+        """For a sequential gate. Ordinary tests come last."""
+        engine, settings = self._engine, self._engine.settings
+        baselines = load_option("baseline", settings.baseline)
+        places: dict[str, int] = {}
+        for run in (run for run in engine.plan.runs if run.trials):
+            if not settings.resume:
+                ids = {id for id, _ in run.trials.values()}
+                run.order = trial_order(ids, baselines, engine.history, settings.seed)
+            elif order := RunDirectory.open(run.folder).info.order:
+                run.order = order
+            else:
+                raise UsageError(
+                    f"{run.folder} was not begun with --kbench-sequential. Resume it without that."
+                )
+            places |= run.places()
+        items.sort(key=lambda item: places.get(item.nodeid, math.inf))
 
     def _keep(self, items: list[pytest.Item], wanted: Callable[[pytest.Item], bool]) -> None:
         kept: list[pytest.Item] = []

@@ -15,9 +15,12 @@ from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.secrets import is_secret_name, secrets_in, without_password
 
-_PATHS = ("run_dir", "resume", "record", "replay", "cache", "baseline", "exclude", "mount")
+_PATHS = ("run_dir", "resume", "record", "replay", "cache", "baseline", "history", "exclude", "mount")
 _NAMES_OR_PATHS = ("dataset", "harness")
-_NOT_REPEATED = ("run_id", "run_dir", "resume", "max_cost", "min_pass_rate", "baseline", "stop_early")
+_NOT_REPEATED = (
+    *("run_id", "run_dir", "resume", "max_cost", "min_pass_rate", "baseline", "stop_early", "sequential"),
+    *("sample", "seed", "history"),  # `run.json` keeps what they gave, since a history may change
+)
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -104,6 +107,15 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
     for one, other in (*itertools.combinations(("record", "replay", "cache"), 2), ("run_dir", "resume")):
         if one in given and other in given and (one != "run_dir" or given[one] != given[other]):
             raise UsageError(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
+    sequential = _word(given, "sequential", "true", "false") == "true"
+    if sequential and "baseline" not in given:
+        raise UsageError("--kbench-sequential needs a baseline to compare with. Add --kbench-baseline=RUN.")
+    if sequential and "shard" in given:
+        raise UsageError(
+            "--kbench-sequential cannot be used with --kbench-shard: its gate reads all trials in one order."
+        )
+    if "sample" in given and "limit" in given and "resume" not in given:
+        raise UsageError("--kbench-sample and --kbench-limit cannot be used together. Leave one out.")
     for mount in given.get("mount", ()):
         if not os.path.exists(mount):
             raise UsageError(f"--kbench-mount: {mount} does not exist.")
@@ -128,6 +140,9 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         instances=tuple(given.get("instance", ())),
         exclude=_path(given, "exclude"),
         limit=_count(given, "limit"),
+        sample=_count(given, "sample"),
+        seed=_count(given, "seed", least=0, most=2**53) or 0,
+        history=tuple(map(Path, given.get("history", ()))),
         attempts=_count(given, "attempts", most=1000) or 1,
         concurrency=_count(given, "concurrency", most=10_000) or 1,
         shard=_shard(given.get("shard")),
@@ -145,6 +160,7 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         min_pass_rate=_number(given, "min_pass_rate", "a share from 0 to 1, such as 0.8", zero=True, most=1),
         baseline=_path(given, "baseline"),
         stop_early=_word(given, "stop_early", "true", "false") == "true",
+        sequential=sequential,
         options=dict(map(_option, given.get("option", ()))),
         checks=checks,
     )
@@ -192,9 +208,9 @@ def _number(
     return number
 
 
-def _count(given: Mapping[str, Any], name: str, *, most: int = 10**9) -> int | None:
-    if name in given and not (given[name].isdecimal() and 1 <= int(given[name]) <= most):
-        raise UsageError(f"{flag(name)} takes a whole number from 1 to {most:,}, not {given[name]!r}.")
+def _count(given: Mapping[str, Any], name: str, *, least: int = 1, most: int = 10**9) -> int | None:
+    if name in given and not (given[name].isdecimal() and least <= int(given[name]) <= most):
+        raise UsageError(f"{flag(name)} takes a whole number from {least} to {most:,}, not {given[name]!r}.")
     return int(given[name]) if name in given else None
 
 

@@ -65,6 +65,8 @@ class Preflight:
             case_twins=tuple(run.case_twins) or None,
             shard=settings.shard
             and Shard(index=settings.shard[0], count=settings.shard[1], whole=run.unsharded),
+            sample=run.sample,
+            order=run.order,
             commit=self._commit,
             kbench_version=pytest_kbench.__version__,
             options=self._options(run),

@@ -1,7 +1,6 @@
 """The controller: it opens the run directories, and stores each result as its report arrives."""
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Generator
@@ -138,9 +137,7 @@ class Recorder:
                 return
             settings = engine.settings
             if settings.min_pass_rate is not None or settings.baseline or settings.stop_early:
-                # Stopping early would leave ordinary tests unrun.
-                stop_early = settings.stop_early and not engine.plan.ordinary_tests
-                self._gates = Gates(dataclasses.replace(settings, stop_early=stop_early))
+                self._gates = Gates(settings, has_ordinary_tests=bool(engine.plan.ordinary_tests))
             trials = sum(len(run.trials) for run in engine.plan.runs)
             if settings.concurrency > 1:
                 from pytest_kbench.engine.forks import refuse_beyond_limits

@@ -65,6 +65,9 @@ class Scheduling:
         """By node id: the earlier duration, else the declared limit scaled to match the known ones."""
         expected: dict[str, float] = {}
         for run in self._engine.plan.runs:
+            if run.order:  # a sequential gate's order wins
+                expected |= {node: -place for node, place in run.places().items()}
+                continue
             if run.key.benchmark == PYTHON:
                 if self._engine.settings.concurrency > 1:  # else they are dealt as ordinary tests are
                     expected |= dict.fromkeys(run.trials, 0.0)

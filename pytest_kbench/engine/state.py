@@ -20,8 +20,11 @@ from pytest_kbench.providers.access import dotenv_variables
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.benchmark import Dataset, Instance
 from pytest_kbench.records.errors import KbenchError, TrialError, UsageError
+from pytest_kbench.records.run import Sample
 from pytest_kbench.records.settings import Settings
-from pytest_kbench.runs.selection import select
+from pytest_kbench.runs.history import pass_rates, read_history
+from pytest_kbench.runs.scorecard import Scorecard
+from pytest_kbench.runs.selection import draw_sample, select
 from pytest_kbench.runs.store import DEFAULT_RUNS, trial_path
 from pytest_kbench.system.files import cache_dir, samples_dir
 from pytest_kbench.system.secrets import Redactor, secrets_in
@@ -50,6 +53,14 @@ class PlannedRun:
     unsharded: Mapping[str, Sequence[int]] = field(default_factory=dict)
     trials: dict[str, tuple[str, int]] = field(default_factory=dict)
     """Instance id and attempt, by node id."""
+    sample: dict[str, Any] | None = None
+    order: Sequence[str] | None = None
+    """Of the instances, for a sequential gate."""
+
+    def places(self) -> dict[str, int]:
+        """By node id: where each trial comes in `order`."""
+        places = {id: place for place, id in enumerate(self.order or ())}
+        return {node: places[id] for node, (id, _) in self.trials.items()}
 
 
 @dataclass
@@ -128,6 +139,9 @@ class Engine:
         """Why `--kbench-concurrency` does not work by forking here."""
         self.run_locks = contextlib.ExitStack()
         config.add_cleanup(self.run_locks.close)
+        self.history: list[Scorecard] = []
+        self.samples: dict[str, Sample] = {}
+        """By benchmark."""
         self.checked_late: set[tuple[str, str | None, str]] = set()
         self.unready: TrialError | None = None
         """What preflight found missing for an ungraded run, which records it as its result."""
@@ -155,13 +169,28 @@ class Engine:
 
     @functools.cached_property
     def selected(self) -> dict[str, Sequence[Instance]]:
-        return select(self.datasets, self.settings)
+        return self.select(self.datasets) if self.datasets else {}
+
+    def select(self, datasets: Mapping[str, Dataset]) -> dict[str, Sequence[Instance]]:
+        settings, selected = self.settings, select(datasets, self.settings)
+        if settings.resume:  # what is left of the run was drawn when it began
+            return selected
+        ids = dict.fromkeys(instance.id for dataset in datasets.values() for instance in dataset.instances)
+        self.history = read_history(settings.history, ids)
+        for name, instances in selected.items():
+            if settings.sample:
+                rates = pass_rates(self.history, [instance.id for instance in instances])
+                self.samples[name] = draw_sample(instances, settings.sample, settings.seed, rates)
+                drawn = dict(self.samples[name].strata)
+                selected[name] = [instance for instance in instances if instance.id in drawn]
+        return selected
 
     @functools.cached_property
     def private_paths(self) -> tuple[Path, ...]:
         """Where an agent could find answers."""
         paths = [path for dataset in self.datasets.values() for path in dataset.paths]
         paths += [self.folder, self.settings.root / ".kbench", samples_dir(), cache_dir() / "datasets"]
+        paths += self.settings.history
         paths += filter(
             None, (self.settings.record, self.settings.replay, self.settings.cache, self.settings.baseline)
         )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytest_kbench.benchmarks.scenarios.rows import read_rows
+from pytest_kbench.benchmarks.scenarios.rows import read_rows, row_ids
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
 from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, find_scenarios
 from pytest_kbench.checks.rubric import yaml_files
@@ -77,10 +77,11 @@ def _patterns(id: str, scenarios: Mapping[str, Scenario]) -> list[str]:
     if scenario.id != id or not scenario.dataset:
         return [id]
     pattern = f"{glob.escape(id)}-[0-9]*"
-    if not any(fnmatch.fnmatchcase(other, pattern) for other in scenarios):
+    if not scenario.id_field and not any(fnmatch.fnmatchcase(other, pattern) for other in scenarios):
         return [pattern]
-    rows = read_rows(scenario.document.path.parent / scenario.dataset, scenario.input_field or "", [])
-    return [f"{id}-{number}" for number in range(1, len(rows) + 1)]
+    path = scenario.document.path.parent / scenario.dataset
+    rows = read_rows(path, scenario.input_field or "", [scenario.id_field or ""])
+    return [f"{id}-{row}" for row in row_ids(path, rows, scenario.id_field)]
 
 
 def write_page(run: Path) -> Path:

@@ -38,6 +38,19 @@ class Shard(Record):
     """The trials of all shards, in the form of `planned`, so that a merge knows what is missing."""
 
 
+class Sample(Record):
+    """`--kbench-sample`: one instance drawn from each of so many strata."""
+
+    seed: int
+    stratified_by: str
+    strata: tuple[tuple[str, int], ...]
+    """Each instance drawn, and how many it stands for. Neighbours are alike."""
+
+    @property
+    def whole(self) -> int:
+        return sum(size for _, size in self.strata)
+
+
 class RunInfo(Record):
     format_version: int = 0
     """0 is the original kbench, which wrote none of the keys from `harness_name` on."""
@@ -68,13 +81,16 @@ class RunInfo(Record):
     case_twins: tuple[str, ...] | None = None
     """Ids that differ from another only by letter case: their folder names end in a hash."""
     shard: Shard | None = None
+    sample: Sample | None = None
+    order: tuple[str, ...] | None = None
+    """`--kbench-sequential`: the order in which a gate reads the instances."""
     commit: str | None = None
     """Of the user's project, with `-dirty` if tracked files were changed."""
     kbench_version: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     """The `--kbench-*` options that resume repeats, without secrets."""
     stopped_early: bool | None = None
-    """True if `--kbench-stop-early` left out the missing trials."""
+    """True if `--kbench-stop-early` or `--kbench-sequential` left out the missing trials."""
     derived_from: str | None = None
 
     @property
@@ -118,4 +134,11 @@ class RunInfo(Record):
             notes.append("model calls that have not changed are answered from a recording")
         if self.dataset and self.planned is not None and len(self.planned) < self.dataset.size:
             notes.append(f"{len(self.planned)} of {self.dataset.size} instances selected")
+            if "limit" in self.options:
+                notes.append("--kbench-limit takes the first ids: --kbench-sample=N stands for the whole")
+        if sample := self.sample:
+            notes.append(
+                f"a random sample of {len(sample.strata)} from {sample.whole}, stratified by "
+                f"{sample.stratified_by}, with seed {sample.seed}"
+            )
         return notes

@@ -41,6 +41,9 @@ class Settings:
     instances: tuple[str, ...] = ()
     exclude: Path | None = None
     limit: int | None = None
+    sample: int | None = None
+    seed: int = 0
+    history: tuple[Path, ...] = ()
     attempts: int = 1
     concurrency: int = 1
     shard: tuple[int, int] | None = None
@@ -58,6 +61,7 @@ class Settings:
     min_pass_rate: float | None = None
     baseline: Path | None = None
     stop_early: bool = False
+    sequential: bool = False
     options: Mapping[str, str] = field(default_factory=dict)
     checks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Check types added through `pytest_kbench_checks`."""

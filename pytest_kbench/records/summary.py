@@ -73,6 +73,14 @@ class Spending(TypedDict):
     """How long the gateway kept agents waiting, for rate limits and retries."""
 
 
+class Estimate(TypedDict):
+    """The pass rate of all that a sample was drawn from."""
+
+    instances: int
+    passRate: float
+    interval: list[float]
+
+
 class Summary(Rates, Spending):
     """The figures of a run."""
 
@@ -95,6 +103,9 @@ class Summary(Rates, Spending):
     retries: int
     instances: int
     graded: bool
+    endedEarly: bool
+    """A sequential run that lacks trials. It ran the doubtful instances first, so it has no rates."""
+    estimate: Estimate | None
     flaky: list[FlakyInstance]
     groups: dict[str, dict[str, GroupRate]]
     """By label, then by its value."""

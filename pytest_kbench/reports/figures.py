@@ -42,11 +42,13 @@ def score(summary: Summary) -> str:
         return f"score {own[0]:g}/{own[1]:g}"
     if not summary["graded"]:
         return "not graded"
+    if summary["endedEarly"]:
+        return "ended early"
     return "no score" if summary["passRate"] is None else percent(summary["passRate"])
 
 
 def has_pass_rate(summary: Summary) -> bool:
-    return bool(summary["graded"]) and not own_score(summary.get("benchmarkResult"))
+    return summary["graded"] and not summary["endedEarly"] and not own_score(summary.get("benchmarkResult"))
 
 
 def run_cost(summary: Summary) -> str:

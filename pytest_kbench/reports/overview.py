@@ -36,7 +36,14 @@ def run_notes(run: RunInfo, summary: Summary) -> list[str]:
         notes.append("the score is the benchmark's own")
     elif not summary["graded"]:
         notes.append("not graded: ok means only that the harness finished")
-    if run.stopped_early and summary["missing"]:
+    if estimate := summary["estimate"]:
+        notes.append(
+            f"estimate for all {estimate['instances']} instances: {percent(estimate['passRate'])} "
+            f"(95% interval {figures.percent_range(estimate['interval'])})"
+        )
+    if summary["endedEarly"]:
+        notes.append("a sequential run that ended early has no pass rate: --kbench-resume runs the rest")
+    elif run.stopped_early and summary["missing"]:
         notes.append("stopped once the gate was decided, so the pass rate is of part of the run")
     return notes + _call_notes(run, summary)
 
@@ -72,6 +79,7 @@ def remarks(run: RunInfo, summary: Summary) -> list[str]:
         "sample": dataset and dataset.kind == "sample",
         "oracle": run.oracle,
         f"{planned} of {dataset and dataset.size} instances": dataset and 0 < planned < dataset.size,
+        "drawn at random": run.sample,
         f"{summary['errors']} errored": summary["errors"],
         f"{summary['missing']} missing": summary["missing"],
         f"{summary['retries']} retried": summary["retries"],

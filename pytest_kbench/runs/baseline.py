@@ -67,6 +67,14 @@ def load_scorecards(reference: Reference, *, root: Path = Path()) -> list[Scorec
     return [read_scorecard(run) for run in find_runs(reference, root=root)]
 
 
+def load_option(name: str, path: Path | None) -> list[Scorecard]:
+    """Of `--kbench-NAME`, which is made absolute also where it was typed as a run's id."""
+    try:
+        return load_scorecards(path.name, root=path.parent) if path else []
+    except UsageError as error:
+        raise UsageError(f"--kbench-{name}: {error}") from error
+
+
 def baseline_for(run: RunInfo, cards: Sequence[Scorecard]) -> Scorecard:
     """The only one of its benchmark, or else the one with its harness and model."""
     found = [card for card in cards if card.info.benchmark == run.benchmark]
@@ -89,6 +97,10 @@ def _refuse_unusable(card: Scorecard, name: str) -> None:
         )
     if not card.graded:
         raise UsageError(f"{name} has no verdict for each instance. A baseline needs a graded run.")
+    if card.ended_early:
+        raise UsageError(
+            f"{name} ended early, so it is no whole score. Finish it with --kbench-resume, or name another run."
+        )
     if not card.scored():
         raise UsageError(f"{name} has no scored trial. Finish it with --kbench-resume, or name another run.")
 

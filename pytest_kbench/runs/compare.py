@@ -42,6 +42,9 @@ def compare(before: Scorecard, after: Scorecard, names: Sequence[str]) -> dict[s
             change = {"instanceId": name, "before": list(a.tries), "after": list(b.tries)}
             changes["fixed" if gain > 0 else "broken"].append(change)
     warnings = differing_conditions(before.info, after.info)
+    for card, name in zip((before, after), names, strict=True):
+        if card.ended_early:
+            warnings.append(f"{name} ended early on what it saw, so the difference and its p-value overstate")
     if left_out := len(before.instances.keys() | after.instances.keys()) - len(common):
         warnings.append(f"{left_out} of {left_out + len(common)} instances left out: not scored in both runs")
     return {

@@ -11,11 +11,12 @@ from typing import Literal
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs import statistics
+from pytest_kbench.runs import sequential, statistics
 from pytest_kbench.runs.baseline import baseline_for
 from pytest_kbench.runs.compare import differing_conditions, some_of
 from pytest_kbench.runs.listing import read_scorecard
 from pytest_kbench.runs.scorecard import Scorecard
+from pytest_kbench.runs.statistics import Tries
 from pytest_kbench.runs.store import RunDirectory
 
 Answer = Literal["passed", "failed", "undecided"]
@@ -103,16 +104,17 @@ class Gate:
         known = baseline.scored()
         warnings = differing_conditions(baseline.info, card.info)
         pairs = _pairs(card, baseline, unknown_pass=False)
-        if absent := len(known) - pairs.total():
+        if absent := len(known) - len(pairs):
             warnings.append(f"{absent} of the baseline's {len(known)} instances were not run or were skipped")
         if new := len(card.instances.keys() - known.keys()):
             warnings.append(
                 f"{new} of the run's {len(card.instances)} instances have no score in the baseline"
             )
-        all_failing = Counter((before, (0, after[1])) for before, after in pairs.elements())
-        if statistics.drop_p_value(all_failing) > statistics.ALPHA:
+        all_failing = Counter((before, (0, after[1])) for before, after in pairs)
+        alpha, fewest = (statistics.ALPHA, 5) if card.info.order is None else (sequential.ALPHA, 6)
+        if statistics.drop_p_value(all_failing) > alpha:
             warnings.append(
-                "this baseline cannot fail any run: that takes at least 5 instances that passed in it. "
+                f"this baseline cannot fail any run: that takes at least {fewest} instances that passed in it. "
                 "Add instances, or gate on a minimum pass rate"
             )
         return warnings
@@ -144,8 +146,6 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
     if not seen:
         return Finding("undecided", "no instance of the baseline was scored")
     unknown = sum(score.errors + score.missing for score in common.values())
-    worst = statistics.drop_p_value(_pairs(card, baseline, unknown_pass=False))
-    best = statistics.drop_p_value(_pairs(card, baseline, unknown_pass=True)) if unknown else worst
     broken = [
         name
         for name, score in sorted(common.items())
@@ -155,6 +155,10 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
         f"{100 * statistics.mean_difference(seen):+z.1f} points from the baseline, with {len(broken)} of "
         f"{seen.total()} instances worse" + f" ({some_of(broken)})" * bool(broken)
     )
+    if card.info.order is not None:
+        return _in_sequence(card, baseline, change)
+    worst = statistics.drop_p_value(Counter(_pairs(card, baseline, unknown_pass=False)))
+    best = statistics.drop_p_value(Counter(_pairs(card, baseline, unknown_pass=True))) if unknown else worst
     whatever = f", whatever {_unknown(unknown)} would give" if unknown else ""
     if worst > statistics.ALPHA:
         p_value = statistics.p_text(worst, "≥" if unknown else "=")
@@ -163,6 +167,35 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
         p_value = statistics.p_text(best, "≤" if unknown else "=")
         return Finding("failed", f"{change}: a regression that noise does not explain ({p_value}{whatever})")
     return Finding("undecided", f"{change}; {_unknown(unknown)} could decide whether it is a regression")
+
+
+def _in_sequence(card: Scorecard, baseline: Scorecard, change: str) -> Finding:
+    def stop(unknown_pass: bool) -> sequential.Stop:
+        pairs = _pairs(card, baseline, unknown_pass=unknown_pass)
+        return sequential.stop_of(pairs, card.info.attempts, pass_early=card.ended_early)
+
+    if (worst := stop(unknown_pass=False)).why != "drop":
+        if worst.p_value is not None:
+            return Finding(
+                "passed", f"{change}: no regression beyond noise ({statistics.p_text(worst.p_value, '≥')})"
+            )
+        missed = (
+            f"up to {sequential.MISSED:.0%} of drops in which {sequential.BREAKS:.0%} of the changes are breaks, "
+            "more of the smaller ones"
+            if worst.why == "balanced"
+            else f"a drop of under {100 * sequential.STEADY_DROP:g} points"
+        )
+        left = sum(bool(score.missing) for score in card.instances.values())
+        return Finding(
+            "passed",
+            f"{change}: no drop seen in the first {worst.instances}. This could miss {missed}, and any drop "
+            f"that lies only in the {left} instances not run",
+        )
+    if stop(unknown_pass=True).why == "drop":
+        return Finding("failed", f"{change}: a regression that noise does not explain")
+    return Finding(
+        "undecided", f"{change}; errored or missing trials could decide whether it is a regression"
+    )
 
 
 def _unpaired(card: Scorecard, baseline: Scorecard) -> list[Finding]:
@@ -175,12 +208,12 @@ def _unpaired(card: Scorecard, baseline: Scorecard) -> list[Finding]:
     return [Finding("undecided", reason)] if names else []
 
 
-def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> statistics.Pairs:
-    pairs: statistics.Pairs = Counter()
-    for name, after in card.instances.items():
-        before, unknown = baseline.instances.get(name), after.errors + after.missing
-        if before and before.scored and after.scored + unknown:
-            pairs[before.tries, (after.passed + unknown * unknown_pass, after.scored + unknown)] += 1
+def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> list[tuple[Tries, Tries]]:
+    pairs = []
+    for name in card.info.order or card.instances:
+        before, after = baseline.instances.get(name), card.instances.get(name)
+        if before and before.scored and after and (tried := after.scored + after.errors + after.missing):
+            pairs.append((before.tries, (after.passed + (tried - after.scored) * unknown_pass, tried)))
     return pairs
 
 

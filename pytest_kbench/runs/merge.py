@@ -84,6 +84,7 @@ class Merge:
                 "ended_at": max(info.ended_at or info.started_at for info in infos),
                 "planned": self._planned,
                 "shard": None,
+                "sample": first.sample if all(info.sample == first.sample for info in infos) else None,
                 "stopped_early": None,
                 "options": options,
             }
@@ -93,6 +94,11 @@ class Merge:
 def _refuse_mixed(first: RunDirectory, other: RunDirectory) -> None:
     if other.info.planned is None:
         raise UsageError(f"{other.path} was written by the original kbench, and has no plan to merge by.")
+
+    if other.info.order is not None:
+        raise UsageError(
+            f"{other.path} is a sequential run, whose gate reads it alone. Run it without that option."
+        )
 
     def facts(info: RunInfo) -> dict[str, object]:
         return {**info.identity(), "shard count": info.shard and info.shard.count}

@@ -64,6 +64,11 @@ class Scorecard:
         """The planned trials that have no result."""
         return sorted(self._awaited)
 
+    @property
+    def ended_early(self) -> bool:
+        """Whether it is the start of a sequential run, which is no fair part of the whole."""
+        return self.info.order is not None and bool(self._awaited)
+
     def tries(self) -> Counter[Tries]:
         return Counter(score.tries for score in self.instances.values() if score.scored)
 

@@ -1,12 +1,15 @@
 """Which instances of a dataset run, and which trials belong to a shard."""
 
 import fnmatch
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from pytest_kbench.records.benchmark import Dataset, Instance
 from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.records.run import Sample
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.runs.statistics import lot
 
 
 def select(datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, Sequence[Instance]]:
@@ -27,6 +30,35 @@ def select(datasets: Mapping[str, Dataset], settings: Settings) -> dict[str, Seq
         ][: settings.limit]
         for benchmark, dataset in datasets.items()
     }
+
+
+def draw_sample(instances: Sequence[Instance], size: int, seed: int, rates: Mapping[str, float]) -> Sample:
+    """Lines the instances up by past pass rate and labels, cuts the line in `size` parts, and draws one of each."""
+    if size > len(instances):
+        raise UsageError(
+            f"--kbench-sample={size} is more than the {len(instances)} instances to draw from. Ask for fewer, or "
+            "leave it out to run them all."
+        )
+    usual = sum(rates.values()) / len(rates) if rates else 0.0
+    values = Counter(
+        name for name, _ in {label for instance in instances for label in instance.labels.items()}
+    )
+    names = sorted(
+        values, key=lambda name: (values[name], name)
+    )  # the coarsest first, so that it is kept whole
+
+    def place(instance: Instance) -> tuple[object, ...]:
+        labels = [instance.labels.get(name, "") for name in names]
+        return rates.get(instance.id, usual), labels, sorted(instance.tags), lot(seed, f"place {instance.id}")
+
+    line = [instance.id for instance in sorted(instances, key=place)]
+    cuts = itertools.pairwise(len(line) * part // size for part in range(size + 1))
+    strata = [
+        (min(line[start:end], key=lambda id: lot(seed, f"draw {id}")), end - start) for start, end in cuts
+    ]
+    is_labelled = names or any(instance.tags for instance in instances)
+    basis = "past pass rate" if rates else "labels" if is_labelled else "nothing"
+    return Sample(seed=seed, stratified_by=basis, strata=tuple(strata))
 
 
 def shard_of(trials: Iterable[tuple[str, int]], index: int, count: int) -> set[tuple[str, int]]:

@@ -1,6 +1,8 @@
 """Estimates from one run. docs/statistics.md gives the methods and how well they do."""
 
 import bisect
+import hashlib
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -33,6 +35,26 @@ def pass_interval(instances: Counter[Tries]) -> tuple[float, float]:
         # A few instances can look alike by luck, so four whose attempts all agree are counted in.
         agreement = (seen * size + 4) / (size + 4)
     return wilson_interval(rate, min(scored, scored**2 / weight / agreement))
+
+
+def lot(seed: int, name: str) -> bytes:
+    """A place in a random order, the same on every machine and whatever other names there are."""
+    return hashlib.sha256(f"{seed} {name}".encode(errors="replace")).digest()
+
+
+def stratified_estimate(strata: Sequence[tuple[int, float]]) -> tuple[float, float, float]:
+    """The whole's rate and 95% interval, from each stratum's size and the rate of the one drawn from it.
+
+    One draw shows no variance, so that is taken from the differences between neighbours, which errs high.
+    """
+    whole = sum(size for size, _ in strata)
+    rate = math.fsum(size * drawn for size, drawn in strata) / whole
+    worth, share = whole**2 / sum(size**2 for size, _ in strata), 1.0
+    if 0 < rate < 1:
+        scatter = math.fsum((one - other) ** 2 / 2 for (_, one), (_, other) in itertools.pairwise(strata))
+        # A few neighbours can look alike by luck, so four that stratifying did nothing for are counted in.
+        share = min(1.0, (scatter / (rate * (1 - rate)) + 4) / (len(strata) + 3))
+    return rate, *wilson_interval(rate, worth / share)
 
 
 def pass_at_k(instances: Counter[Tries], k: int) -> float:
@@ -98,7 +120,7 @@ def swapped_runs_p_value(pairs: Pairs) -> float:
     sizes: Counter[int] = Counter()
     risen = 0
     for (before, after), count in pairs.items():
-        step = round(_STEPS * _difference(before, after))
+        step = round(_STEPS * difference(before, after))
         sizes[abs(step)] += count
         risen += max(step, 0) * count
     return _chance_of_at_most(risen, (({0: 0.5, size: 0.5}, n) for size, n in sorted(sizes.items()) if size))
@@ -119,7 +141,7 @@ def p_text(p_value: float, relation: str = "=") -> str:
 
 
 def mean_difference(pairs: Pairs) -> float:
-    return math.fsum(_difference(*pair) * count for pair, count in pairs.items()) / pairs.total()
+    return math.fsum(difference(*pair) * count for pair, count in pairs.items()) / pairs.total()
 
 
 def difference_interval(pairs: Pairs) -> tuple[float, float]:
@@ -146,11 +168,11 @@ def _centre_and_error(pairs: Pairs) -> tuple[float, float]:
     """With one fixed and one broken instance added (Bonett and Price), so that no width is zero."""
     size = pairs.total() + 2
     centre = mean_difference(pairs) * pairs.total() / size
-    square = (math.fsum(_difference(*pair) ** 2 * count for pair, count in pairs.items()) + 2) / size
+    square = (math.fsum(difference(*pair) ** 2 * count for pair, count in pairs.items()) + 2) / size
     return centre, math.sqrt((square - centre**2) / size)
 
 
-def _difference(before: Tries, after: Tries) -> float:
+def difference(before: Tries, after: Tries) -> float:
     return (after[0] * before[1] - before[0] * after[1]) / (before[1] * after[1])
 
 

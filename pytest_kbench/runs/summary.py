@@ -9,7 +9,7 @@ from pytest_kbench.records.outcome import Usage
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
 from pytest_kbench.records.status import ERRORS, SCORED, Status
-from pytest_kbench.records.summary import GroupRate, Rates, Spending, Spread, Summary
+from pytest_kbench.records.summary import Estimate, GroupRate, Rates, Spending, Spread, Summary
 from pytest_kbench.runs import statistics
 from pytest_kbench.runs.scorecard import Scorecard, agent_ms
 from pytest_kbench.runs.statistics import Tries
@@ -52,6 +52,7 @@ class Tally:
         total = statuses.total()
         missing = sum(score.missing for score in card.instances.values())
         resolved = statuses["ok"] if card.graded else 0
+        is_rated = card.graded and not card.ended_early
         return {
             "formatVersion": FORMAT_VERSION,
             "runId": card.info.run_id,
@@ -69,14 +70,16 @@ class Tally:
             "retries": self._retries,
             "instances": len(card.instances),
             "graded": card.graded,
-            **_rates(card.tries() if card.graded else Counter()),
+            "endedEarly": card.ended_early,
+            "estimate": _estimate(card) if is_rated else None,
+            **_rates(card.tries() if is_rated else Counter()),
             "flaky": [
                 {"instanceId": name, "passed": score.passed, "scored": score.scored}
                 for name, score in card.scored().items()
                 if card.graded and 0 < score.passed < score.scored
             ],
             **self._usage.summary(resolved),  # type: ignore[typeddict-item]  # mypy wants NotRequired keys here
-            "groups": self._group_rates() if card.graded else {},
+            "groups": self._group_rates() if is_rated else {},
             "failures": [
                 {
                     "status": status,
@@ -105,6 +108,18 @@ def _pass_rate(tries: Counter[Tries]) -> GroupRate:
     passed, scored = map(sum, zip(*tries.elements(), strict=True))
     interval = list(statistics.pass_interval(tries))
     return {"passed": passed, "scored": scored, "passRate": passed / scored, "interval": interval}
+
+
+def _estimate(card: Scorecard) -> Estimate | None:
+    """A stratum with no score widens the interval to take in both its passing and its failing."""
+    sample, scored = card.info.sample, card.scored()
+    if sample is None or card.info.shard:
+        return None
+    strata = [(size, scored[id].passed / scored[id].scored) for id, size in sample.strata if id in scored]
+    if (known := sum(size for size, _ in strata) / sample.whole) <= 0.5:
+        return None
+    rate, low, high = statistics.stratified_estimate(strata)
+    return {"instances": sample.whole, "passRate": rate, "interval": [known * low, 1 - known * (1 - high)]}
 
 
 def _rates(tries: Counter[Tries]) -> Rates:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_kbench.benchmarks.scenarios.scenario import LONGEST_ID
 from pytest_kbench.checks.shape import Cell, Schema, types_of
 from pytest_kbench.checks.yaml_file import read_text
 from pytest_kbench.records.errors import UsageError, choices
@@ -41,6 +42,28 @@ def read_rows(path: Path, input_field: str, other_fields: Collection[str] = ()) 
                 f"{path}:{line}: the row's {input_field!r} is empty. Fill it in or delete the row."
             )
     return rows
+
+
+def row_ids(path: Path, rows: list[tuple[int, Row]], id_field: str | None) -> list[str]:
+    """Each row's value of `id_field`, or else its number."""
+    if id_field is None:
+        return [str(number) for number in range(1, len(rows) + 1)]
+    lines: dict[str, int] = {}
+    for line, row in rows:
+        if id_field not in row and not any(id_field in other for _, other in rows):
+            raise UsageError(f"{path}:{line}: no row has the id_field {id_field!r}. {choices(id_field, row)}")
+        value = row.get(id_field)
+        id = str(value).strip() if isinstance(value, str | int) and not isinstance(value, bool) else ""
+        if not id or not id.isprintable() or len(id) > LONGEST_ID:
+            raise UsageError(
+                f"{path}:{line}: the row's id_field {id_field!r} must be a whole number, or one line of 1 to "
+                f"{LONGEST_ID} characters. Fill it in."
+            )
+        if lines.setdefault(id, line) != line:
+            raise UsageError(
+                f"{path}:{line}: the id_field {id_field!r} is {id!r}, as on line {lines[id]}. Give each row its own."
+            )
+    return list(lines)
 
 
 def lacks(row: Row, field: str) -> bool:

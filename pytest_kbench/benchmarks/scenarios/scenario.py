@@ -38,6 +38,10 @@ _KEYS: dict[str, tuple[Schema, str]] = {
     "tags": (list_of(WORDS), "pytest markers."),
     "dataset": (WORDS, "A .jsonl or .csv file beside the scenario: one trial for each row."),
     "input_field": (WORDS, "The field of each row that is the input."),
+    "id_field": (
+        WORDS,
+        "The field that names each row, so that a new row moves no ids. Default: its number.",
+    ),
     "output": (
         one_of("stdout", "reply"),
         "What is checked: what the agent printed, or the last model reply.",
@@ -75,6 +79,7 @@ class Scenario:
     tags: list[str] = field(default_factory=list)
     dataset: str | None = None
     input_field: str | None = None
+    id_field: str | None = None
     output: str = "stdout"
     checks: list[Check] = field(default_factory=list)
     criteria: str = ""
@@ -117,8 +122,9 @@ def _check_rules(scenario: Scenario) -> None:
         raise Misshapen(("judge",), "`criteria` is given too. Keep one of the two.")
     if scenario.dataset and not scenario.input_field:
         raise Misshapen(("dataset",), "add `input_field`, the field of each row that is the input.")
-    if scenario.input_field and not scenario.dataset:
-        raise Misshapen(("input_field",), "add `dataset`, the file of rows, or remove this key.")
+    for key in ("input_field", "id_field"):
+        if getattr(scenario, key) and not scenario.dataset:
+            raise Misshapen((key,), "add `dataset`, the file of rows, or remove this key.")
     trajectories = [index for index, check in enumerate(scenario.checks) if check.type == "trajectory"]
     if trajectories[1:]:
         raise Misshapen(

@@ -10,7 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.scenarios.rows import Row, as_text, filled, lacks, placeholders, read_rows
+from pytest_kbench.benchmarks.scenarios.rows import (
+    Row,
+    as_text,
+    filled,
+    lacks,
+    placeholders,
+    read_rows,
+    row_ids,
+)
 from pytest_kbench.benchmarks.scenarios.scenario import Check, Scenario, is_kensas, read_scenario
 from pytest_kbench.checks.registry import CHECK_REGISTRY, BuiltIn, CheckFunction
 from pytest_kbench.checks.rubric import Rubric, named_file, read_rubric, yaml_files
@@ -152,14 +160,15 @@ def _cases(suite: Suite, scenario: Scenario, rubric: Rubric | None) -> Iterator[
     path = _dataset_path(scenario, scenario.dataset)
     suite.paths[path] = None
     named = [placeholders(check.params) for check in scenario.checks]
-    rows = read_rows(path, scenario.input_field, ["expected", *(name for names in named for name in names)])
+    others = ["expected", *filter(None, [scenario.id_field]), *(name for names in named for name in names)]
+    rows = read_rows(path, scenario.input_field, others)
     known = {name: None for _, row in rows for name in row}
     fields = _fields_in_use(scenario, named, known)
     if not is_kensas(scenario.document.path):
         _refuse_unfilled(scenario, known)
     validated: set[tuple[int, str]] = set()
-    for number, (line, row) in enumerate(rows, 1):
-        case, new = Case(f"{scenario.id}-{number}", scenario, rubric, row), []
+    for id, (line, row) in zip(row_ids(path, rows, scenario.id_field), rows, strict=True):
+        case, new = Case(f"{scenario.id}-{id}", scenario, rubric, row), []
         for index in every:
             if absent := [name for name in fields[index] if lacks(row, name)]:
                 user = scenario.document.where(("checks", index))

@@ -13,6 +13,7 @@ from tests.support.outside import REPOSITORY
 GOOD = "id: a\nrun_command: [echo]\nchecks:\n  - type: output_contains\n    params: {value: x}\n"
 ROWS = GOOD.replace("{value: x}", '{value: "{{want}}"}') + "input_field: ask\n"
 JSONL, CSV = ROWS + "dataset: d.jsonl\n", ROWS + "dataset: d.csv\n"
+NAMED = CSV + "id_field: key\n"
 BOMB = "id: a\ninput:\n  k0: &k0 [x, x]\n" + "".join(
     f"  k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(35)
 )
@@ -114,6 +115,16 @@ REFUSED = [
     ({"a.yaml": CSV + "\ninput: Hi", "d.csv": "ask,want\nx,y"}, "input: each row's `input_field` takes"),
     ({"a.yaml": CSV + "\ncriteria: Says {{want}}", "d.csv": "ask,want\nx,y"}, "criteria: a row's 'want'"),
     ({"a.yaml": CSV.replace("{{want}}", "{{ want }}"), "d.csv": "ask,want\nx,y"}, "{{want}} with no spaces"),
+    (GOOD + "id_field: key\n", "id_field: add `dataset`"),
+    (
+        {"a.yaml": NAMED, "d.csv": "ask,want,keys\nx,y,1"},
+        "no row has the id_field 'key'. Did you mean 'keys'?",
+    ),
+    ({"a.yaml": NAMED, "d.csv": "ask,want,key\nx,y,1\nx,y,"}, "d.csv:3: the row's id_field 'key' must be"),
+    (
+        {"a.yaml": NAMED, "d.csv": "ask,want,key\nx,y,k\nx,z, k"},
+        "d.csv:3: the id_field 'key' is 'k', as on line 2",
+    ),
     ({"a.yaml": JSONL, "d.jsonl": "{"}, "d.jsonl:1: not JSON"),
     ({"a.yaml": CSV, "d.csv": "asks,want\nx,y"}, "no column is called 'ask'. Did you mean 'asks'?"),
     ({"a.yaml": CSV, "d.csv": 'ask,want\n"a\nb",c\nx,y,z'}, "d.csv:4: the row has more cells"),
@@ -207,6 +218,11 @@ def test_the_published_schema_takes_the_sample_and_refuses_typos():
     ):
         with pytest.raises(fastjsonschema.JsonSchemaValueException):
             validate(yaml.safe_load(typo))
+
+
+def test_a_new_row_moves_no_named_id(tmp_path):
+    suite = load(tmp_path, {"a.yaml": NAMED, "d.csv": "Ask,want,Key\nnew,y,top\nold,y,007"})
+    assert {id: case.input for id, case in suite.cases.items()} == {"a-top": "new", "a-007": "old"}
 
 
 def only_case(folder, text, checks=None):
