@@ -16,6 +16,7 @@ _PROVIDER_PREFIXES = (
     "GOOGLE_GEMINI_",
     "MINIMAX_",
     "KENSA_",
+    "KBENCH_JUDGE_",
 )
 
 

@@ -10,18 +10,17 @@ from pydantic import Field
 from pytest_kbench.checks.rubric import Rubric
 from pytest_kbench.providers.access import PROVIDERS, configured_providers, provider_variables
 from pytest_kbench.providers.client import Completion, complete
-from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.errors import MissingKey, TrialError
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.outcome import Outcome, Usage
 from pytest_kbench.records.result import Judgement
-from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.records.settings import Options, Settings, spelled
 from pytest_kbench.records.status import Status
 from pytest_kbench.system.clock import CLOCK
 
 PROMPT_VERSION = "1"
 """Part of a run's identity: raise it when a change to the prompt could change a verdict."""
 
-JUDGE_VARIABLE = "KENSA_JUDGE_MODEL"
 DEFAULT_MODELS = {"anthropic": "anthropic/claude-sonnet-4-6", "openai": "openai/gpt-5.4-mini"}
 LONGEST_TEXT = 40_000
 LONGEST_TOOL_TEXT = 1000
@@ -74,9 +73,9 @@ class UnreadableVerdict(TrialError):
 
 
 def judge_model(settings: Settings) -> str:
-    """`provider/name`: from `judge.model`, else `KENSA_JUDGE_MODEL`, else by the first key that is set."""
+    """`provider/name`: from `judge.model`, else `KBENCH_JUDGE_MODEL`, else by the first key that is set."""
     options = settings.options_for("judge", JudgeOptions)
-    if name := options.model or provider_variables(settings).get(JUDGE_VARIABLE):
+    if name := options.model or judge_from_variables(settings):
         if name.partition("/")[0].lower() in PROVIDERS and "/" in name:
             return name
         return f"{'anthropic' if re.search('(?i)claude|anthropic', name) else 'openai'}/{name}"
@@ -84,10 +83,15 @@ def judge_model(settings: Settings) -> str:
     for provider, model in DEFAULT_MODELS.items():
         if provider in providers:
             return model
-    raise UsageError(
+    raise MissingKey(
         "the judge has no model. Set ANTHROPIC_API_KEY or OPENAI_API_KEY, or name one with "
         "--kbench-option judge.model=PROVIDER/NAME."
     )
+
+
+def judge_from_variables(settings: Settings) -> str | None:
+    variables = provider_variables(settings)
+    return variables.get(spelled("KBENCH_JUDGE_MODEL", variables))
 
 
 def judge_timeout(settings: Settings) -> float:

@@ -54,11 +54,10 @@ passed_to_pytest = click.argument(
 @contextlib.contextmanager
 def own_flag_names() -> Iterator[None]:
     """Have a `UsageError` from pytest name this command's flag, where it has one for the option."""
-    own = {name for param in click.get_current_context().command.params for name in param.opts}
+    own = {param.opts[0] for param in click.get_current_context().command.params}
 
     def renamed(option: re.Match[str]) -> str:
-        name = "--model-name" if option[1] == "model" else f"--{option[1]}"
-        return name if name in own else option[0]
+        return name if (name := f"--{option[1]}") in own else option[0]
 
     try:
         yield
@@ -66,16 +65,21 @@ def own_flag_names() -> Iterator[None]:
         raise UsageError(re.sub(r"--kbench-([a-z-]+)", renamed, str(error))) from error
 
 
-BENCHMARKS = click.Choice(("swe", "tb2", "tau", "sae"), case_sensitive=False)
 PATH = click.Path(path_type=Path, resolve_path=True)
+SECONDS = click.FloatRange(0, 10**9, min_open=True)
 MILLISECONDS = click.IntRange(1, 10**12)
 
+BENCHMARK = flag(
+    "--benchmark",
+    metavar="NAME",
+    kind=click.types.convert_type(str.lower),
+    required=True,
+    help="From `kbench benchmark list`.",
+)
 ADAPTER_PATH = flag(
     "--adapter", metavar="PATH", kind=PATH, help="For custom-adapter: its folder or manifest."
 )
-MODEL_NAME = flag(
-    "--model-name", metavar="PROVIDER/MODEL", help="Required by the harnesses that call a model themselves."
-)
+MODEL_NAME = flag("--model", "--model-name", "model_name", metavar="PROVIDER/NAME", help="The agent's model.")
 BASE_URL = flag("--base-url", metavar="URL", help="The provider's address.")
 RUN_DIR = flag(
     "--run-dir", metavar="DIR", kind=PATH, help="A new or empty folder. Default: .kbench/runs/<run-id>."
@@ -83,3 +87,16 @@ RUN_DIR = flag(
 JUDGE_MODEL = click.option(
     "--judge-model", "--model", "judge", metavar="PROVIDER/NAME", help="The judge's model."
 )
+
+
+def timeout(help: str) -> Callable[[_Function], _Function]:
+    """`--timeout` and `--timeout-ms`. The command passes both to `seconds`."""
+    in_s = flag("--timeout", "timeout_s", metavar="SECONDS", kind=SECONDS, help=help)
+    in_ms = flag("--timeout-ms", metavar="N", kind=MILLISECONDS, help="The same, in milliseconds.")
+    return lambda function: in_s(in_ms(function))
+
+
+def seconds(timeout_s: float | None, timeout_ms: int | None) -> float | None:
+    if timeout_s and timeout_ms:
+        raise UsageError("--timeout and --timeout-ms are the same limit. Give one of the two.")
+    return timeout_ms / 1000 if timeout_ms else timeout_s

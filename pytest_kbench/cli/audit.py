@@ -12,7 +12,7 @@ import pytest
 from pytest_kbench.cli.arguments import passed_to_pytest
 from pytest_kbench.engine.state import ENGINE
 from pytest_kbench.project.launch import TrialOptions, launch, without_defaults
-from pytest_kbench.records.base import timestamp
+from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.runs.audit import FAULTS, Audit, audit_of, read_audit
 from pytest_kbench.runs.store import RunDirectory
@@ -49,7 +49,6 @@ def audit(
     """List the instances of a dataset that are broken, flaky or free.
 
     Runs the oracle several times, and nop once. --kbench-exclude=FILE leaves out what was found.
-    Exits with 0 if all are sound, 1 if some are not, and 10 if errors leave that open.
     """
 
     found, folder = run_audit(options, pytest_args, attempts=attempts, output=output, folder=run_dir)
@@ -96,8 +95,7 @@ def run_audit(
 ) -> tuple[Audit, Path]:
     """Run `oracle` `attempts` times and `nop` once, and write `output`. Also returns the folder of both runs."""
     _check_writable(output)
-    stamp = timestamp().replace(":", "-").replace(".", "-")
-    folder = folder or Path(".kbench/audits", f"audit-{stamp}")
+    folder = folder or Path(".kbench/audits", f"audit-{id_stamp()}")
     extra = ["--tb=no", "-rN", *without_defaults(*_NO_DEFAULTS), *extra]
     runs = []
     for harness, times in (("oracle", attempts), ("nop", 1)):

@@ -136,7 +136,7 @@ def judge(ctx: click.Context, /, **flags: Any) -> int:
 def validate(name: str, labels: Path | None, threshold: float, judge: str | None, format: str) -> int:
     """Measure a judge's true-positive and true-negative rates on labelled examples.
 
-    NAME is a judge's name or its file. The exit code is 0 if both rates reach the threshold, else 1.
+    NAME is a judge's name or its file.
     """
     report = validate_judge(name, labels=labels, model=judge, threshold=threshold)
     print_json(report) if format == "json" else click.echo("\n".join(map(one_line, _lines(report))))

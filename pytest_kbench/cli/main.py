@@ -1,9 +1,8 @@
 """The `kbench` command. Each subcommand is imported only when it runs."""
 
-import gc
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
@@ -12,33 +11,101 @@ from pytest_kbench.cli.arguments import ARGUMENTS
 from pytest_kbench.records.errors import KbenchError, choices
 from pytest_kbench.system.text import printable
 
-COMMANDS = {
-    "run": "original.run:run",
-    "benchmark": "original.benchmark:benchmark",
-    "harness": "original.harness:harness",
-    "adapter": "adapter.command:adapter",
-    "init": "project:init",
-    "doctor": "project:doctor",
-    "eval": "project:evaluate",
-    "generate": "project:generate",
-    "analyze": "reports:analyze",
-    "judge": "judge:judge",
-    "runs": "reports:runs",
-    "report": "reports:report",
-    "compare": "reports:compare",
-    "baseline": "reports:baseline",
-    "gate": "reports:gate",
-    "audit": "audit:audit",
-    "regrade": "judge:regrade",
-    "workflow": "original.workflow:workflow",
-    "merge": "merge:merge",
-    "mcp": "mcp:mcp",
+JOBS = {
+    "Evaluate your agent": {
+        "init": "project:init",
+        "doctor": "project:doctor",
+        "eval": "project:evaluate",
+        "generate": "project:generate",
+    },
+    "Run a benchmark": {
+        "benchmark": "original.benchmark:benchmark",
+        "audit": "audit:audit",
+        "merge": "merge:merge",
+        "workflow": "original.workflow:workflow",
+    },
+    "Connect an agent": {
+        "harness": "original.harness:harness",
+        "adapter": "adapter.command:adapter",
+        "run": "original.run:run",
+    },
+    "Read the results": {name: f"reports:{name}" for name in ("runs", "report", "compare", "analyze")},
+    "Grade a run again": {"regrade": "judge:regrade", "judge": "judge:judge"},
+    "Gate a change": {"baseline": "reports:baseline", "gate": "reports:gate"},
+    "Serve a coding agent": {"mcp": "mcp:mcp"},
 }
+COMMANDS = {name: place for commands in JOBS.values() for name, place in commands.items()}
 
-_EXIT_CODES = """\
-Exit codes, unless a command says otherwise: 0 success; 1 bad input, nothing ran; 2 it ran and the result
-is not ok; 130 interrupted. `kbench COMMAND --help` shows one command, and `pytest --help` the --kbench-*
-options that may follow `--`."""
+_FIRST_SCREEN = """\
+Usage: kbench COMMAND [OPTIONS]
+
+  Agent evals as ordinary pytest tests.
+
+{jobs}
+
+Examples:
+  kbench init && kbench eval
+  kbench benchmark run --benchmark swe --dataset sample --harness oracle
+  kbench report -o report.html
+
+`kbench COMMAND --help` shows one command, and `pytest --help` the --kbench-*
+options that may follow `--`. `kbench --version` gives the version. The whole
+reference follows."""
+
+_TIMEOUTS = (
+    ("swe, tb2 and scenarios", "the instance's own limit, if it has one; else the harness's"),
+    ("codex, claude-code, gemini-cli", "1800"),
+    ("a scenario's run_command", "300"),
+    ("any other harness", "1200"),
+    ("tau", "300 for each step"),
+    ("sae", "1800 for the exam"),
+)
+
+EXIT_CODES = (
+    ("any command", "0", "success"),
+    ("any command", "1", "bad input: a message on stderr, and nothing ran"),
+    ("any command", "130", "interrupted"),
+    ("run", "2", "the status is not ok"),
+    ("benchmark run, workflow", "2", "a trial is missing or ended in an error; a low score gives 0"),
+    ("merge", "2", "a shard or a trial is missing"),
+    ("harness validate", "2", "the harness does not fit"),
+    ("adapter validate, adapter generate", "2", "the adapter does not validate"),
+    ("eval", "1", "a trial does not pass"),
+    ("eval", "2", "stopped by a cost cap or by provider errors"),
+    ("regrade", "1", "a trial is left out, is missing or ended in an error"),
+    ("judge", "1", "the same, or a trial does not pass"),
+    ("judge validate", "1", "a rate is below the threshold, or an example got no verdict"),
+    ("doctor", "1", "something is broken"),
+    ("generate", "1", "no scenario was usable"),
+    ("audit", "1", "an instance is broken, flaky or free"),
+    ("audit", "10", "errors leave that open"),
+    ("gate, and a run with a gate", "1", "the gate failed"),
+    ("gate, and a run with a gate", "10", "errors or missing trials leave it undecided"),
+)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _reference() -> Iterator[str]:
+    from pytest_kbench.cli.original.harness import DESCRIPTORS
+    from pytest_kbench.providers.access import PROVIDERS
+
+    harnesses = [(one.id, ",".join(one.benchmarks), one.description) for one in DESCRIPTORS.values()]
+    yield f"Harnesses, for --harness:\n{_table(harnesses)}"
+    providers = [
+        (one.name, ", ".join(one.key_variables), ", ".join(one.url_variables)) for one in PROVIDERS.values()
+    ]
+    yield (
+        "Providers, for --model PROVIDER/NAME, with the variables of their key and address:\n"
+        f"{_table(providers)}\n"
+        "  A .env file may hold them. --api-key-env and --base-url win. KBENCH_JUDGE_MODEL names the judge, and\n"
+        "  KBENCH_RETRY_MAX_ATTEMPTS how often a call is tried."
+    )
+    yield f"Timeouts of the agent in seconds, unless --timeout is given:\n{_table(_TIMEOUTS)}"
+    yield f"Exit codes:\n{_table(EXIT_CODES)}"
 
 
 class _Commands(click.Group):
@@ -58,7 +125,8 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def get_help(self, ctx: click.Context) -> str:
-        return "\n\n\n".join([super().get_help(ctx), *_help_below(ctx)])
+        jobs = _table([(job, ", ".join(commands)) for job, commands in JOBS.items()])
+        return "\n\n\n".join([_FIRST_SCREEN.format(jobs=jobs), *_reference(), *_help_below(ctx)])
 
 
 def _help_below(ctx: click.Context) -> Iterator[str]:
@@ -73,9 +141,7 @@ def _help_below(ctx: click.Context) -> Iterator[str]:
 
 
 @click.group(
-    cls=_Commands,
-    epilog=_EXIT_CODES,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(pytest_kbench.__version__)
 def kbench() -> None:
@@ -86,7 +152,6 @@ def kbench() -> None:
 
 def main() -> int:
     """A command returns its exit code, or None for 0. A usage error is 1."""
-    gc.set_threshold(100_000)  # start-up makes many objects and little garbage
     try:
         return kbench.main(prog_name="kbench", standalone_mode=False) or 0
     except click.ClickException as error:
@@ -97,7 +162,5 @@ def main() -> int:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except click.Abort:
         return 130
-    finally:
-        gc.freeze()  # saves the collection at exit
     click.echo(printable(message), err=True)
     return 1

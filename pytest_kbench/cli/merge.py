@@ -1,17 +1,21 @@
 """`kbench merge`."""
 
+import contextlib
+import dataclasses
 import os
-import pkgutil
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from pytest_kbench.engine.catalog import pytest_kbench_benchmarks
+from pytest_kbench.engine.catalog import Catalog
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.harbor.job import is_job, read_job
+from pytest_kbench.project.launch import in_project
+from pytest_kbench.records.benchmark import Benchmark
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.records.settings import Settings
+from pytest_kbench.runs.listing import list_runs
 from pytest_kbench.runs.merge import Merge, Merged, import_jobs
 from pytest_kbench.runs.store import RunDirectory, refuse_used
 from pytest_kbench.system.text import printable
@@ -26,18 +30,42 @@ def merge_runs(folders: Sequence[Path], out: Path) -> list[Merged]:
     if jobs and len(jobs) < len(found):
         raise UsageError(f"{jobs[0]} is a Harbor job and the rest are not. Import it on its own.")
     if jobs:
-        merged = [import_jobs([read_job(job) for job in jobs], out)]
-    else:
-        merges = {
-            name: Merge(parts) for name, parts in _by_run([RunDirectory.open(p) for p in found]).items()
-        }
-        merged = [each.write(out / name) for name, each in merges.items()]
-    for each in merged:
-        run, extra = each.run, None
-        if not jobs and (factory := pytest_kbench_benchmarks().get(run.info.benchmark)):
-            extra = pkgutil.resolve_name(factory)(Settings()).finish(run.info, run.results(), run.path)
-        run.rebuild(extra)
+        imported = import_jobs([read_job(job) for job in jobs], out)
+        imported.run.rebuild()
+        return [imported]
+    groups = _by_run([RunDirectory.open(part) for part in found])
+    return in_project(lambda engine: _merged(engine, groups, out))
+
+
+def _merged(engine: Engine, groups: dict[str, list[RunDirectory]], out: Path) -> list[Merged]:
+    checked = [(name, Merge(parts), _benchmark_of(parts, engine)) for name, parts in groups.items()]
+    merged = []
+    for name, merge, benchmark in checked:
+        merged.append(whole := merge.write(out / name))
+        run = whole.run
+        run.rebuild(benchmark.finish(run.info, run.results(), run.path) if benchmark else None)
     return merged
+
+
+def _benchmark_of(parts: Sequence[RunDirectory], engine: Engine) -> Benchmark | None:
+    """As the shards had it. It gives the run its own score, on which a gate decides."""
+    info = parts[0].info
+    options = dict(option.split("=", 1) for option in info.options.get("option", ()))
+    settings = dataclasses.replace(engine.settings, options=options, dataset=info.options.get("dataset"))
+    catalog = Catalog(engine.config, settings, engine.models.standing_env)
+    if info.benchmark not in catalog.names("benchmark"):
+        if any("benchmarkResult" in summary for part in parts for _, summary in list_runs(part.path)[0]):
+            raise UsageError(
+                f"{info.benchmark} adds its own figures to a run, and no plugin here has that benchmark. "
+                "Merge in the project whose conftest.py has it."
+            )
+        return None
+    benchmark = catalog.benchmark(info.benchmark)
+    # A plugin may count on `load` having run. Ours do not, and would download their dataset.
+    if not type(benchmark).__module__.startswith("pytest_kbench."):
+        with contextlib.suppress(UsageError, OSError):  # the dataset may be on the shards' machines alone
+            benchmark.load(settings.dataset)
+    return benchmark
 
 
 def _parts_below(folder: Path) -> list[Path]:
@@ -72,7 +100,7 @@ def _by_run(parts: list[RunDirectory]) -> dict[str, list[RunDirectory]]:
 def merge(folders: tuple[Path, ...], output: Path) -> int:
     """Join the shards below each DIR into one run, or import Harbor job folders.
 
-    A shard that was run again replaces the old one. Exits with 2 if shards or trials are missing; the run is
+    A shard that was run again replaces the old one. If shards or trials are missing, the run is
     written all the same, and `pytest --kbench-resume` can finish it.
     """
 

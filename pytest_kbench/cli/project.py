@@ -1,4 +1,4 @@
-"""`kbench init` and `kbench doctor`"""
+"""`kbench init`, `doctor`, `eval` and `generate`: the commands for a project's own scenarios."""
 
 import os
 import shlex
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_kbench.cli.arguments import passed_to_pytest
+from pytest_kbench.cli.arguments import JUDGE_MODEL, SECONDS, passed_to_pytest
 from pytest_kbench.cli.output import print_json, text_format, text_or_json, write_output
 from pytest_kbench.project.doctor import Finding, examine, verdict
 from pytest_kbench.project.evaluation import default_folder, scenario_folder, trial_options, write_page
@@ -51,7 +51,7 @@ def doctor(models: tuple[str, ...], offline: bool, format: str) -> int:
     """Check the scenarios, keys, tracing, sandboxes and harnesses, and say how to fix each.
 
     A small agent calls a scripted model through the gateway, and then each provider that has a key, for a
-    few tokens. The exit code is 1 if something is broken. What is merely not set up gives 0.
+    few tokens. What is merely not set up is no fault.
     """
 
     if models and offline:
@@ -81,11 +81,11 @@ def _show(findings: Sequence[Finding]) -> None:
 @click.option("-s", "--scenario-id", "ids", multiple=True, metavar="ID", help="Only this one. Repeatable.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=SECONDS,
     metavar="SECONDS",
     help="The agent's limit in a trial.",
 )
-@click.option("--model", metavar="PROVIDER/NAME", help="The judge's model.")
+@JUDGE_MODEL
 @click.option("--dry-run", is_flag=True, help="Validate and list the trials, and run none.")
 @text_format
 @passed_to_pytest
@@ -93,19 +93,16 @@ def evaluate(
     scenario_dir: Path | None,
     ids: tuple[str, ...],
     timeout: float | None,
-    model: str | None,
+    judge: str | None,
     dry_run: bool,
     format: str,
     pytest_args: tuple[str, ...],
 ) -> int:
-    """Run and grade this project's scenarios, and write a page about the run.
-
-    The exit code is pytest's: 0 if every trial passes, else 1. With a gate it is the gate's.
-    """
+    """Run and grade this project's scenarios, and write a page about the run."""
 
     if dry_run and format != "terminal":
         raise click.UsageError(f"--dry-run gives no results to write as {format}. Leave --format out.")
-    options = trial_options(scenario_folder(scenario_dir), ids, timeout_s=timeout, judge=model)
+    options = trial_options(scenario_folder(scenario_dir), ids, timeout_s=timeout, judge=judge)
     listing = ("--collect-only", "-q") if dry_run else ()
     done = launch(options, (*listing, *pytest_args), quiet=format != "terminal")
     # Where stdout is for a program, pytest's account and a gate's verdict still reach the log.
@@ -158,8 +155,7 @@ def generate(
 ) -> int:
     """Have a model write new scenarios from stored trials.
 
-    Each is validated before it is written. The model writes inputs and checks, never a command. The exit
-    code is 1 if no scenario was usable.
+    Each is validated before it is written. The model writes inputs and checks, never a command.
     """
 
     agents = list(map(_words, commands))

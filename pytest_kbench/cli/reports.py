@@ -1,4 +1,4 @@
-"""`kbench report`"""
+"""The commands that read stored runs: `report`, `runs`, `compare`, `baseline`, `gate` and `analyze`."""
 
 import json
 import sys
@@ -91,7 +91,7 @@ def baseline(run: str | None, output: Path | None) -> None:
 @click.option("--min-pass-rate", type=float, metavar="X", help="Fail below this pass rate, from 0 to 1.")
 @click.option("--baseline", metavar="RUN", help="Fail on a regression from this run or baseline file.")
 def gate(run: str | None, min_pass_rate: float | None, baseline: str | None) -> int:
-    """Gate a stored run: exit 0 passed, 1 failed, 10 undecided.
+    """Gate a stored run on its pass rate, or against a baseline.
 
     RUN is a run directory or its name in .kbench/runs, by default the latest.
     """

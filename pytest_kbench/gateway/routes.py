@@ -23,7 +23,7 @@ from pytest_kbench.providers.access import (
     with_keys,
 )
 from pytest_kbench.providers.prices import Prices, unknown_price
-from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.errors import MissingKey, UsageError
 from pytest_kbench.records.harness import HarnessInfo
 from pytest_kbench.records.sandbox import Isolation
 from pytest_kbench.records.settings import Options, Settings
@@ -64,7 +64,7 @@ class Routes:
         if upstream := self._find(name, flags=flags):
             return upstream, model_name
         missing = missing_key(provider, model, self._settings if flags else None)
-        raise UsageError(
+        raise MissingKey(
             f"{missing} For a judge, --kbench-option judge.model=PROVIDER/NAME names another model."
         )
 
@@ -210,7 +210,7 @@ def _check_agent(
         inherits = settings.config_mode == "inherit" or (settings.config_mode is None and isolation == "none")
         if settings.api_key_env or not (harness.own_login and inherits):
             hint = " Or use its own login, with --kbench-config-mode=inherit." if harness.own_login else ""
-            raise UsageError(missing_key(provider, model or harness.name, settings) + hint)
+            raise MissingKey(missing_key(provider, model or harness.name, settings) + hint)
     if not routes.upstreams:
         wanted = provider.key_variables[0]
         why = f"no provider has a key, such as {wanted}"

@@ -144,7 +144,8 @@ def _value(name: str, env: Mapping[str, str]) -> str:
 
 def _span_variables(inbox: Inbox, env: Mapping[str, str], notes: list[str]) -> dict[str, str]:
     traces = f"{inbox.url}/v1/traces"
-    variables = {"KENSA_TRACE_DIR": inbox.folder, "KBENCH_OTLP_TRACES_ENDPOINT": traces}
+    variables = dict.fromkeys(("KBENCH_TRACE_DIR", "KENSA_TRACE_DIR"), inbox.folder)
+    variables["KBENCH_OTLP_TRACES_ENDPOINT"] = traces
     if _value("http_proxy", env) or _value("HTTP_PROXY", env):
         exempt = _value("no_proxy", env) or _value("NO_PROXY", env)
         variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},127.0.0.1".lstrip(","))

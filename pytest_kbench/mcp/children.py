@@ -1,25 +1,34 @@
-"""Work that runs the project's code goes to a child process, so each call sees the files as they are now."""
+"""Work that runs the project's code goes to a child process, so each call sees the files as they are now.
+
+Run as a program, this is that child. It reads its request from a file, and writes its answer there.
+"""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import cast
 
 import anyio
 from anyio.abc import Process
 
+from pytest_kbench.mcp.refusals import Answer, Refusal, refusing_as
+from pytest_kbench.project.doctor import examine, verdict
+from pytest_kbench.project.launch import TrialOptions, launch
+from pytest_kbench.project.regrade import regrade, source_run
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.runs.store import RunDirectory
+from pytest_kbench.system.text import printable, tail
 
-KBENCH = (sys.executable, "-P", "-m", "pytest_kbench.cli")
 _PROGRESS_EVERY_S = 0.5
 _TO_CLEAN_UP_S = 20
 
-Report = Callable[[float, float | None], Awaitable[None]]
+ProgressReport = Callable[[float, float | None], Awaitable[None]]
 """Takes the trials done, and all of them."""
 
 
@@ -28,12 +37,18 @@ class Children:
         self._running: set[Process] = set()
 
     async def run(
-        self, argv: Sequence[str], progress: "Progress | None" = None
-    ) -> subprocess.CompletedProcess[bytes]:
-        """If the call is cancelled, the child is asked to stop, and then killed."""
+        self, work: Callable[..., Answer], *arguments: object, progress: "Progress | None" = None
+    ) -> Answer:
+        """`work` is a function of this module. If the call is cancelled, the child is asked to stop, then killed."""
         # Files, not pipes: nothing has to drain them, and no straggler can hold them open.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            child = await anyio.open_process(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        with tempfile.TemporaryFile() as log, tempfile.NamedTemporaryFile() as exchange:
+            (file := Path(exchange.name)).write_text(
+                json.dumps({"call": [work.__name__, *arguments]}, default=str)
+            )
+            argv = [sys.executable, "-P", "-m", __name__, exchange.name]
+            child = await anyio.open_process(
+                argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log
+            )
             self._running.add(child)
             try:
                 while child.returncode is None:
@@ -44,9 +59,14 @@ class Children:
             finally:
                 await _end(child)
                 self._running.discard(child)
-            out.seek(0)
-            err.seek(0)
-            return subprocess.CompletedProcess(argv, await child.wait(), out.read(), err.read())
+            log.seek(0)
+            said, reply = tail(log.read(), lines=20, width=600), json.loads(file.read_bytes())
+        if "answer" in reply:
+            return cast(Answer, reply["answer"])
+        code, why = reply.get(
+            "refusal", ("subprocess_failed", f"the child ended with code {child.returncode}.")
+        )
+        raise Refusal(code, printable(f"{said}\n{why}".strip() if code == "subprocess_failed" else why))
 
     def end_with_server(self) -> None:
         """Pass on a signal that ends this process: left alone, a run would go on spending."""
@@ -74,7 +94,7 @@ async def _end(child: Process) -> None:
 class Progress:
     """Follows the results in a run's folder, and reports each change."""
 
-    def __init__(self, folder: Path, report: Report) -> None:
+    def __init__(self, folder: Path, report: ProgressReport) -> None:
         self._folder = folder
         self._report = report
         self._awaited: list[Path] = []
@@ -97,3 +117,32 @@ class Progress:
                     self._awaited += files
                     self._total += len(files)
         self._awaited = [file for file in self._awaited if not file.exists()]
+
+
+def run_doctor(offline: bool) -> Answer:
+    return verdict(examine(offline=offline))
+
+
+def run_trials(options: TrialOptions) -> Answer:
+    launched = launch(options, quiet=True)
+    if launched.folder is None:
+        raise UsageError(f"no trial ran. pytest said:\n{launched.output.strip()}")
+    return {"exit_code": launched.exit_code}
+
+
+def run_judge(run: str, options: TrialOptions) -> Answer:
+    return regrade(source_run(run, preferred="scenarios"), options, (), name="judge", quiet=True).to_json()
+
+
+def _serve(exchange: Path) -> None:
+    name, *arguments = json.loads(exchange.read_bytes())["call"]
+    try:
+        with refusing_as("subprocess_failed"):
+            reply = {"answer": globals()[name](*arguments)}
+    except Refusal as refusal:
+        reply = {"refusal": (refusal.code, str(refusal))}
+    exchange.write_text(json.dumps(reply))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

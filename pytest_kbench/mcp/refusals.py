@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from pytest_kbench.benchmarks.scenarios.benchmark import InvalidScenario
 from pytest_kbench.benchmarks.scenarios.scenario import read_scenario
 from pytest_kbench.checks.rubric import yaml_files
 from pytest_kbench.project.evaluation import (
@@ -18,7 +19,7 @@ from pytest_kbench.project.evaluation import (
     scenario_files,
     scenario_folder,
 )
-from pytest_kbench.records.errors import KbenchError, UsageError, choices
+from pytest_kbench.records.errors import KbenchError, MissingKey, UsageError, choices
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
 
@@ -49,6 +50,12 @@ _HINTS: dict[Code, str] = {
     "subprocess_failed": "Correct what the error names. `doctor` checks the set-up.",
     "internal": "Call `doctor`. The server's log has the traceback.",
 }
+_OWN_CODES: dict[type[UsageError], Code] = {
+    NoScenarios: "scenarios_missing",
+    UnknownScenario: "scenario_not_found",
+    InvalidScenario: "scenario_invalid",
+    MissingKey: "no_judge_key",
+}
 
 
 class Refusal(KbenchError):
@@ -62,12 +69,8 @@ def refusing_as(code: Code) -> Iterator[None]:
     """Give a code to the usage errors of a block."""
     try:
         yield
-    except NoScenarios as error:
-        raise Refusal("scenarios_missing", str(error)) from error
-    except UnknownScenario as error:
-        raise Refusal("scenario_not_found", str(error)) from error
     except UsageError as error:
-        raise Refusal(code, str(error)) from error
+        raise Refusal(_OWN_CODES.get(type(error), code), str(error)) from error
 
 
 def envelope(error: Exception) -> Answer:

@@ -1,4 +1,4 @@
-"""The eight resources. Their docstrings are what a client's model reads."""
+"""The eight resources, whose docstrings a client's model reads, and a run in a few lines."""
 
 import functools
 import json

@@ -1,11 +1,9 @@
-"""The server, and its two transports."""
+"""The server: its seven tools, whose docstrings a client's model reads, and its two transports."""
 
 import dataclasses
-import json
 import os
 import secrets
 import socket
-import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, Any, cast, get_args
@@ -18,7 +16,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 import pytest_kbench
-from pytest_kbench.mcp.children import KBENCH, Children, Progress
+from pytest_kbench.mcp.children import Children, Progress, run_doctor, run_judge, run_trials
 from pytest_kbench.mcp.refusals import (
     Answer,
     Refusal,
@@ -33,13 +31,11 @@ from pytest_kbench.mcp.refusals import (
 from pytest_kbench.mcp.resources import MOST_LISTED, RESOURCES, as_json, summary_of
 from pytest_kbench.project.evaluation import PAGES, trial_options, write_page
 from pytest_kbench.project.init import start_project
-from pytest_kbench.project.launch import child_command
-from pytest_kbench.records.base import timestamp
+from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports.analysis import analyze_trials, default_trace_dir, stored_trials
 from pytest_kbench.reports.functions import Format, TextFormat, render_report
 from pytest_kbench.runs.store import DEFAULT_RUNS
-from pytest_kbench.system.text import printable, tail
 
 LONGEST_REPORT = 60_000
 _MOST_FLAGS = 50
@@ -65,8 +61,7 @@ class Tools:
     async def doctor(self, offline: bool = False) -> Answer:
         """Check the scenarios, keys, tracing, sandboxes and harnesses. A failed check says how to fix it.
         Unless `offline`, each provider that has a key gets one call of a few tokens."""
-        argv = [*KBENCH, "doctor", "--format=json", *(["--offline"] if offline else [])]
-        return _printed(await self._children.run(argv))
+        return await self._children.run(run_doctor, offline)
 
     async def run(
         self,
@@ -104,12 +99,9 @@ class Tools:
         a new run. `skipped` names the scenarios that are gone or whose input has changed."""
         old_id, scenarios = await run_sync(_to_grade, run_id, scenario_dir)
         folder = _new_folder("judge")
-        flags = {"model": model, "scenarios": scenarios, "run-dir": folder, "format": "json"}
-        argv = [*KBENCH, "judge", *(f"--{name}={value}" for name, value in flags.items() if value)]
-        done = await self._children.run(
-            [*argv, str(DEFAULT_RUNS / old_id)], Progress(folder, ctx.report_progress)
-        )
-        judged = _printed(done, scenarios)
+        options = {"dataset": scenarios, "run_dir": folder, "option": model and f"judge.model={model}"}
+        progress = Progress(folder, ctx.report_progress)
+        judged = await self._children.run(run_judge, DEFAULT_RUNS / old_id, options, progress=progress)
         return await run_sync(summary_of, folder.name) | {
             "derived_from": old_id,
             "changed": judged["changed"][:MOST_LISTED],
@@ -144,48 +136,21 @@ class Tools:
             options = await run_sync(
                 lambda: trial_options(scenarios, ids or (), timeout_s=timeout_s, judge=judge)
             )
-        argv = child_command(options | {"run_dir": folder})
-        done = await self._children.run(argv, Progress(folder, ctx.report_progress))
-        if not any(folder.glob("run.json")) and not any(folder.glob("*/run.json")):
-            raise _refusal(done, scenarios)
-        return await run_sync(summary_of, folder.name) | {"exit_code": done.returncode}
+        progress = Progress(folder, ctx.report_progress)
+        ended = await self._children.run(run_trials, options | {"run_dir": folder}, progress=progress)
+        return await run_sync(summary_of, folder.name) | ended
 
 
 def _new_folder(kind: str) -> Path:
     """Two calls may come in the same millisecond."""
-    moment = timestamp().replace(":", "-").partition(".")[0]
-    return inside(DEFAULT_RUNS).absolute() / f"{kind}-{moment}-{secrets.token_hex(3)}"
-
-
-def _printed(done: subprocess.CompletedProcess[bytes], scenarios: Path | None = None) -> Answer:
-    """The JSON that ends a command's output. The project's own checks may have printed before it."""
-    _, brace, rest = (b"\n" + done.stdout).rpartition(b"\n{\n")
-    try:
-        answer: Answer = json.loads(brace + rest)
-    except ValueError:
-        raise _refusal(done, scenarios) from None
-    return answer
-
-
-def _refusal(done: subprocess.CompletedProcess[bytes], scenarios: Path | None) -> Refusal:
-    said = printable(tail(done.stderr.strip() or done.stdout, lines=20, width=600)).removeprefix("ERROR: ")
-    if "has no key" in said or "the judge has no model" in said:
-        return Refusal("no_judge_key", said)
-    if "no instance matches" in said:
-        return Refusal("scenario_not_found", said)
-    if scenarios and any(f"{folder}{os.sep}" in said for folder in _folders_of(scenarios)):
-        return Refusal("scenario_invalid", said)
-    return Refusal("subprocess_failed", said or f"the child process ended with code {done.returncode}.")
-
-
-def _folders_of(scenarios: Path) -> tuple[Path, Path]:
-    folder = scenarios if scenarios.is_dir() else scenarios.parent
-    return folder, folder.parent / "judges"
+    return inside(DEFAULT_RUNS).absolute() / f"{kind}-{id_stamp()}-{secrets.token_hex(3)}"
 
 
 def _to_grade(run_id: str | None, scenario_dir: str | None) -> tuple[str, Path | None]:
     """A run names its scenarios, and that name may not lead outside either."""
     run_id, runs = runs_of(run_id)
+    if not (runs := [run for run in runs if run.info.benchmark == "scenarios"]):
+        raise Refusal("run_not_found", f"{run_id} is no run of scenarios.")
     dataset = runs[0].info.dataset
     if not scenario_dir and dataset:
         if dataset.kind == "sample":

@@ -60,7 +60,7 @@ def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | 
 def trial_options(
     folder: Path, ids: Sequence[str], *, timeout_s: float | None, judge: str | None
 ) -> dict[str, object]:
-    """For `launch` and `child_command`. An id is a scenario's, or one row's."""
+    """For `launch`. An id is a scenario's, or one row's."""
     scenarios = scenarios_in(folder) if ids else {}
     return {
         "benchmark": "scenarios",
@@ -74,14 +74,17 @@ def trial_options(
 def _patterns(id: str, scenarios: Mapping[str, Scenario]) -> list[str]:
     if (scenario := owner_of(id, scenarios)) is None:
         raise UnknownScenario(f"no scenario has the id {id!r}. {choices(id, scenarios)}")
-    if scenario.id != id or not scenario.dataset:
+    if not scenario.dataset:
         return [id]
     pattern = f"{glob.escape(id)}-[0-9]*"
-    if not scenario.id_field and not any(fnmatch.fnmatchcase(other, pattern) for other in scenarios):
+    if scenario.id == id and not scenario.id_field and not fnmatch.filter(scenarios, pattern):
         return [pattern]
     path = scenario.document.path.parent / scenario.dataset
     rows = read_rows(path, scenario.input_field or "", [scenario.id_field or ""])
-    return [f"{id}-{row}" for row in row_ids(path, rows, scenario.id_field)]
+    ids = [f"{scenario.id}-{row}" for row in row_ids(path, rows, scenario.id_field)]
+    if id not in (scenario.id, *ids):
+        raise UnknownScenario(f"{scenario.id} has no row {id!r}. {choices(id, ids)}")
+    return ids if id == scenario.id else [id]
 
 
 def write_page(run: Path) -> Path:

@@ -18,7 +18,7 @@ from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios
 from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.providers.client import complete
-from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.records.errors import MissingKey, UsageError, choices
 from pytest_kbench.reports.analysis import StoredTrial, span_file_trial, stored_trials
 from pytest_kbench.system.files import write_atomically
 from pytest_kbench.system.secrets import Redactor
@@ -31,13 +31,7 @@ _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 # json_schema is left out because its validator is compiled to Python.
 _KEYS = ("id", "name", "description", "input", "expected_outcome", "failure_pattern", "checks", "criteria")
 _CHECKS = (
-    *(
-        "output_contains",
-        "output_equals",
-        "output_matches",
-        "tools_called",
-        "tools_not_called",
-    ),
+    *("output_contains", "output_equals", "output_matches", "tools_called", "tools_not_called"),
     *("tool_order", "no_repeat_calls", "trajectory", "max_cost", "max_turns", "max_duration"),
 )
 
@@ -104,7 +98,7 @@ def propose(
         raise UsageError(f"--scenario-dir: {target} is a file. Name a folder.")
     existing = scenarios_in(target)
     origins = scenarios_in(source) if source else scenarios_in(default_folder()) | existing
-    bases = [_Base(trial, origins.get(trial.scenario or ""), commands) for trial in trials]
+    bases = [_Example(trial, origins.get(trial.scenario or ""), commands) for trial in trials]
     bases = [base for base in bases if base.command][:MOST_TRIALS]
     if not bases:
         raise UsageError(
@@ -126,7 +120,7 @@ def propose(
 
 
 @dataclass(frozen=True)
-class _Base:
+class _Example:
     """A trial, and how the user starts its agent."""
 
     trial: StoredTrial
@@ -164,13 +158,14 @@ class _Base:
         }
 
 
-def _candidates(bases: Sequence[_Base], taken: list[str], count: int, model: str | None) -> list[Any]:
+def _candidates(bases: Sequence[_Example], taken: list[str], count: int, model: str | None) -> list[Any]:
     settings = project_settings(model)
     try:
         access, redactor = judge_access(settings), Redactor()
-    except UsageError as error:
+    except MissingKey:
         raise UsageError(
-            str(error).replace("the judge", "generate").replace("--kbench-option judge.model=", "--model=")
+            f"generate needs a key for {model or 'a model'}. Set the provider's, such as OPENAI_API_KEY or "
+            "ANTHROPIC_API_KEY, or name another model with --model=PROVIDER/NAME."
         ) from None
     redactor.add_environment({**provider_variables(settings), "KEY": access.api_key})
     trials = []
@@ -201,7 +196,7 @@ def _candidates(bases: Sequence[_Base], taken: list[str], count: int, model: str
     return candidates
 
 
-def _scenario(candidate: Any, bases: Sequence[_Base]) -> dict[str, Any]:
+def _scenario(candidate: Any, bases: Sequence[_Example]) -> dict[str, Any]:
     if not isinstance(candidate, dict):
         raise UsageError("it is not a JSON object.")
     if unknown := candidate.keys() - {"trial", *_KEYS}:
@@ -247,9 +242,9 @@ def _validated(scenario: dict[str, Any]) -> str:
     """The text of the file, once it has been read as a run would read it."""
     text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "candidate.yaml")).write_text(text, encoding="utf-8")
+        (file := Path(folder, f"{scenario['id']}.yaml")).write_text(text, encoding="utf-8")
         try:
             load_suite(file, {})
         except UsageError as error:
-            raise UsageError(re.sub(rf"{re.escape(str(file))}(:\d+)?:? ", "", str(error))) from None
+            raise UsageError(str(error).replace(f"{folder}/", "")) from None
     return text

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
-
 from pytest_kbench.benchmarks.scenarios.schema import editor_schema
 from pytest_kbench.checks.judge import DEFAULT_MODELS
 from pytest_kbench.project.evaluation import default_folder, scenario_files
@@ -27,11 +25,41 @@ checks:
   - {type: output_contains, params: {value: "{{expected}}"}}
   - {type: max_turns, params: {max: 1}}
 """
+_AGENT = '''\
+"""Gives a support ticket a priority. It has no tracing code: kbench sets the two variables that it reads."""
+
+import json
+import os
+import sys
+import urllib.request
+
+RULES = "Give the ticket a priority. Answer P1 for an outage and P3 for a wish, and nothing else."
+
+%s
+
+request = urllib.request.Request(url, json.dumps(body).encode(), headers | {"content-type": "application/json"})
+with urllib.request.urlopen(request, timeout=60) as response:
+    print(json.load(response)%s)
+'''
+_ANTHROPIC = """\
+url = os.environ.get("ANTHROPIC_BASE_URL", "https://api.anthropic.com") + "/v1/messages"
+headers = {"x-api-key": os.environ["ANTHROPIC_API_KEY"], "anthropic-version": "2023-06-01"}
+messages = [{"role": "user", "content": sys.argv[-1]}]
+body = {"model": "%s", "max_tokens": 50, "system": RULES, "messages": messages}"""
+_OPENAI = """\
+url = os.environ.get("OPENAI_BASE_URL", "https://api.openai.com/v1") + "/chat/completions"
+headers = {"authorization": f"Bearer {os.environ['OPENAI_API_KEY']}"}
+messages = [{"role": "system", "content": RULES}, {"role": "user", "content": sys.argv[-1]}]
+body = {"model": "%s", "messages": messages}"""
+_CALLS = {
+    "anthropic": (_ANTHROPIC, '["content"][0]["text"]'),
+    "openai": (_OPENAI, '["choices"][0]["message"]["content"]'),
+}
 _TICKETS = "ticket,expected\nCheckout is down for every customer.,P1\nA dark theme would be nice.,P3\n"
 
 
 @dataclass(frozen=True)
-class Started:
+class NewProject:
     directories_created: list[str]
     files_written: list[str]
     provider: str | None
@@ -39,7 +67,7 @@ class Started:
     example_already_existed: bool
 
 
-def start_project(*, blank: bool, force: bool, vet: Callable[[Path], object] = Path) -> Started:
+def start_project(*, blank: bool, force: bool, vet: Callable[[Path], object] = Path) -> NewProject:
     """In the current folder. Without `force` no file is replaced. `vet` sees each path before any is made."""
     scenarios = default_folder()
     home = scenarios.parent
@@ -50,7 +78,7 @@ def start_project(*, blank: bool, force: bool, vet: Callable[[Path], object] = P
     provider = None
     if not blank and (force or not existed):  # beside a project's own scenarios it would lift their score
         keyed = configured_providers(Settings())
-        provider = next((name for name in DEFAULT_MODELS if name in keyed), None)
+        provider = next((name for name in DEFAULT_MODELS if name in keyed and name in _CALLS), None)
         files |= _keyless_example(home) | (_model_example(home, provider) if provider else {})
     for path in (*folders, *files):
         vet(path)
@@ -60,7 +88,7 @@ def start_project(*, blank: bool, force: bool, vet: Callable[[Path], object] = P
         folder.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():
         write_atomically(file, text.encode())
-    return Started(list(map(str, folders)), list(map(str, files)), provider, existed)
+    return NewProject(list(map(str, folders)), list(map(str, files)), provider, existed)
 
 
 def _keyless_example(home: Path) -> dict[Path, str]:
@@ -75,10 +103,9 @@ def _keyless_example(home: Path) -> dict[Path, str]:
 
 def _model_example(home: Path, provider: str) -> dict[Path, str]:
     agent = home / "agents/triage.py"
-    source = (Path(__file__).parent / "templates/triage.py.jinja").read_text(encoding="utf-8")
-    template = jinja2.Template(source, keep_trailing_newline=True)
+    call, answer = _CALLS[provider]
     return {
-        agent: template.render(provider=provider, model=DEFAULT_MODELS[provider].partition("/")[2]),
+        agent: _AGENT % (call % DEFAULT_MODELS[provider].partition("/")[2], answer),
         home / "scenarios/triage.yaml": _FOR_EDITORS + _TRIAGE % agent,
         home / "scenarios/triage.csv": _TICKETS,
     }

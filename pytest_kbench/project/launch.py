@@ -28,7 +28,16 @@ TrialOptions = Mapping[str, object]
 """`{"run_dir": path}` is `--kbench-run-dir=path`. A list repeats, True is a switch, None and False are left out."""
 
 # A project's `addopts` are for its own tests: `--cov`, `-x` or a path would bend a run.
-_IN_PROJECT = ("-o", "addopts=", "-p", "xdist", "-W", "ignore::pytest.PytestAssertRewriteWarning")
+_IN_PROJECT = (
+    "-o",
+    "addopts=",
+    "-p",
+    "xdist",
+    "-p",
+    __name__,
+    "-W",
+    "ignore::pytest.PytestAssertRewriteWarning",
+)
 _UNUSED_WHEN_BARE = (
     *("cacheprovider", "stepwise", "doctest", "unittest", "pastebin", "logging", "faulthandler", "debugging"),
     *("legacypath", "tmpdir", "threadexception", "unraisableexception"),
@@ -53,7 +62,7 @@ class Launched:
     """What pytest printed, if `quiet`."""
 
 
-def pytest_arguments(
+def session_arguments(
     options: TrialOptions, extra: Sequence[str] = (), *, bare: bool = False, cwd: Path | None = None
 ) -> list[str]:
     """`extra` comes last, so that it wins. `bare` leaves out the ini file, `conftest.py` and other plugins."""
@@ -88,17 +97,12 @@ def launch(
     watch = _Watch(hidden=("PYTEST_ADDOPTS", "PYTEST_PLUGINS") if bare else ())
     output = io.StringIO()
     with contextlib.redirect_stdout(output if quiet else sys.stdout):
-        code = int(pytest.main(pytest_arguments(options, extra, bare=bare), plugins=[watch, *plugins]))
+        code = int(pytest.main(session_arguments(options, extra, bare=bare), plugins=[watch, *plugins]))
     if code == pytest.ExitCode.USAGE_ERROR:
         raise UsageError("pytest could not start, for the reason above.")
     if watch.interrupted:
         raise KeyboardInterrupt
     return Launched(code, watch.folder, watch.gated, output.getvalue())
-
-
-def child_command(options: TrialOptions, extra: Sequence[str] = (), *, cwd: Path | None = None) -> list[str]:
-    """The same run as a program to start in `cwd`, for a caller that lives on. SIGTERM ends it cleanly."""
-    return [sys.executable, "-P", "-m", "pytest", *pytest_arguments(options, extra, cwd=cwd)]
 
 
 def in_project(
@@ -150,6 +154,16 @@ def without_defaults(*names: str) -> list[str]:
 def _without_tests(cwd: Path) -> list[str]:
     """With a folder here, pytest would import each `test*/conftest.py` below it."""
     return ["-o", f"testpaths={'conftest.py' if (cwd / 'conftest.py').is_file() else os.devnull}"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    """A flag that becomes a `--kbench-option` must not drop those of the ini file."""
+    if given := config.option.kbench_option:
+        config.option.kbench_option = [
+            *(one for one in config.getini("kbench_option") or () if one not in given),
+            *given,
+        ]
 
 
 class _Watch:

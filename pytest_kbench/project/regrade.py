@@ -9,11 +9,10 @@ from typing import Any
 import pytest
 
 from pytest_kbench.benchmarks.scenarios.suite import find_scenarios
-from pytest_kbench.checks.judge import JUDGE_VARIABLE
+from pytest_kbench.checks.judge import judge_from_variables
 from pytest_kbench.engine.state import ENGINE, PLANNED, usage_errors
 from pytest_kbench.harnesses.stored import Stored
 from pytest_kbench.project.launch import Launched, TrialOptions, launch, without_defaults
-from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result
@@ -124,7 +123,7 @@ def _dataset_of(info: RunInfo, root: Path) -> str:
 def _settings_of(info: RunInfo, root: Path) -> list[str]:
     """The run's `--kbench-option`s, with its own judge unless a variable names another."""
     settings = [one for one in info.options.get("option", ()) if not one.startswith("judge.model=")]
-    if "judge" in info.grader and JUDGE_VARIABLE not in provider_variables(Settings(root=root)):
+    if "judge" in info.grader and not judge_from_variables(Settings(root=root)):
         settings.append(f"judge.model={info.grader['judge']}")
     return settings
 

@@ -20,7 +20,7 @@ _TIMEOUT_S = 90
 
 def traced_call(model: str, variables: Mapping[str, str], options: Mapping[str, object]) -> Result:
     """The passing result, or a `UsageError` with the cause. `variables` are the trial's whole environment."""
-    from pytest_kbench.project.launch import pytest_arguments
+    from pytest_kbench.project.launch import session_arguments
 
     scenario = {
         "id": "doctor",
@@ -35,9 +35,9 @@ def traced_call(model: str, variables: Mapping[str, str], options: Mapping[str, 
         (folder / "doctor.yaml").write_text(json.dumps(scenario), encoding="ascii")
         own = {"benchmark": "scenarios", "dataset": "doctor.yaml", "run_dir": "run", "timeout": _TIMEOUT_S}
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", *pytest_arguments({**own, **options}, bare=True, cwd=folder)],
+            [sys.executable, "-m", "pytest", *session_arguments({**own, **options}, bare=True, cwd=folder)],
             cwd=folder,
-            env=env | {"KODE_BENCH_RETRY_MAX_ATTEMPTS": "1"},
+            env=env | {"KBENCH_RETRY_MAX_ATTEMPTS": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )

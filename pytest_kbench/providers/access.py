@@ -12,7 +12,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pytest_kbench.providers.retries import Retries
-from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.records.errors import MissingKey, UsageError, choices
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.secrets import without_password
@@ -198,7 +198,7 @@ def direct_access(model: str, settings: Settings, *, flags: bool = True) -> Mode
     flagged = settings if flags else None
     upstream = find_upstream(PROVIDERS[name], provider_variables(settings), flagged)
     if upstream is None:
-        raise UsageError(missing_key(PROVIDERS[name], model, flagged))
+        raise MissingKey(missing_key(PROVIDERS[name], model, flagged))
     return upstream.direct(model_name)
 
 

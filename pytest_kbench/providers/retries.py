@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.settings import spelled
 
 LONGEST_RETRY_AFTER_S = 600
 """A provider that asks for more patience than this is down for our purposes."""
 
 _VARIABLES = {
-    "attempts": ("KODE_BENCH_RETRY_MAX_ATTEMPTS", 1),
-    "first_delay_ms": ("KODE_BENCH_RETRY_INITIAL_DELAY_MS", 0),
-    "longest_delay_ms": ("KODE_BENCH_RETRY_MAX_DELAY_MS", 0),
-    "multiplier": ("KODE_BENCH_RETRY_BACKOFF_MULTIPLIER", 1),
-    "jitter": ("KODE_BENCH_RETRY_JITTER_RATIO", 0),
+    "attempts": ("KBENCH_RETRY_MAX_ATTEMPTS", 1),
+    "first_delay_ms": ("KBENCH_RETRY_INITIAL_DELAY_MS", 0),
+    "longest_delay_ms": ("KBENCH_RETRY_MAX_DELAY_MS", 0),
+    "multiplier": ("KBENCH_RETRY_BACKOFF_MULTIPLIER", 1),
+    "jitter": ("KBENCH_RETRY_JITTER_RATIO", 0),
 }
 
 
@@ -32,7 +33,7 @@ class Retries:
     def from_variables(cls, variables: Mapping[str, str]) -> "Retries":
         given = {}
         for field, (name, least) in _VARIABLES.items():
-            if name in variables:
+            if (name := spelled(name, variables)) in variables:
                 try:
                     given[field] = float(variables[name])
                 except ValueError:

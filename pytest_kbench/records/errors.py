@@ -17,6 +17,10 @@ class UsageError(KbenchError):
     """Bad input. The message names the value, where it came from and what would be accepted."""
 
 
+class MissingKey(UsageError):
+    """A model cannot be called for want of a key."""
+
+
 class TrialError(KbenchError):
     """Ends one trial, ungraded, with `status`. `kind` becomes `failureKind`, `details` `benchmarkResult`."""
 

@@ -83,3 +83,9 @@ class Settings:
     def scaled(self, timeout_s: float) -> float:
         """The limit of a phase after `--kbench-timeout-multiplier`."""
         return timeout_s * self.timeout_multiplier
+
+
+def spelled(name: str, variables: Mapping[str, str]) -> str:
+    """A `KBENCH_*` variable's name, or its name in the original kbench or in kensa if only that is set."""
+    older = name.replace("KBENCH", "KENSA" if name == "KBENCH_JUDGE_MODEL" else "KODE_BENCH", 1)
+    return older if older in variables and name not in variables else name

@@ -107,7 +107,7 @@ def test_bad_input_overwrites_nothing(project, arguments, cause):
         ("", {"entry": "gone.py"}, "gone.py is not a file"),
         ("report(trace={'normalized': [{'type': 'x', 'source': 'agent'}]})", {}, "trace.normalized.0.ts"),
         ("report(); sys.exit(1)", {}, "exited with code 1"),
-        ("os.system('sleep 600')", {}, "did not end within 300 ms"),
+        ("os.system('sleep 600')", {}, "did not end within 0.3 s"),
     ],
 )
 def test_validation_names_the_fault(project, code, manifest, cause):
@@ -140,6 +140,7 @@ def test_validation_has_real_files_and_passes_a_well_formed_failure_with_warning
     assert [path.name for path in project.path.iterdir()] == ["agent"]
 
 
+@pytest.mark.slow
 def test_one_variable_runs_an_ordinary_repository_in_the_tasks_folder(project, bwrap):
     need_program("node")
     options = toy_project(project, ["fix it; $(true)", "--- a diff"])
@@ -147,7 +148,7 @@ def test_one_variable_runs_an_ordinary_repository_in_the_tasks_folder(project, b
         for file, text in files.items():
             project.write(f"my repos/{name}/{file}", text)
         source, out = str(project.path / "my repos" / name), project.path / name
-        generate_adapter(source, out=out, name=name, kind=None, hint=None, validate=False)
+        generate_adapter(source, out=out, name=name, kind=None, hint=None)
         options.append(f"--kbench-harness={out}")
 
     done = project.pytest(*options, bwrap, "--kbench-model=openai/m", env={"KBENCH_CLI_COMMAND": "auto"})
@@ -236,9 +237,7 @@ def test_the_bridge_and_its_variables(project, kind):
 )
 def test_what_is_inferred(project, files, hint, kind, benchmarks, command):
     source = str(write_repository(project, files))
-    report = generate_adapter(
-        source, out=project.path / "out", name=None, kind=None, hint=None, validate=False
-    )["report"]
+    report = generate_adapter(source, out=project.path / "out", name=None, kind=None, hint=None)["report"]
     found = [
         report[key] for key in ("harnessHint", "inferredType", "supportedBenchmarks", "recommendedCommand")
     ]
@@ -271,9 +270,7 @@ def test_a_mounted_repository_shows_no_keys(project, bwrap):
     secrets = (".env", "app/.env.local", "prod.env", ".git/config", ".npmrc", "linked", "shown.txt")
     source = write_repository(project, {"agent.py": agent, **dict.fromkeys(secrets, "KEY=1")})
     (source / "app/.env").symlink_to("../linked")
-    generate_adapter(
-        str(source), out=project.path / "out", name=None, kind="python", hint=None, validate=False
-    )
+    generate_adapter(str(source), out=project.path / "out", name=None, kind="python", hint=None)
     options = [*toy_project(project, ["a"]), bwrap, "--kbench-harness=./out"]
     done = project.pytest(*options, "--kbench-run-dir=run", env={"KBENCH_CLI_COMMAND": "auto"})
     assert only_result(project)["finalText"] == "['shown.txt'] ['a']", done

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from pytest_kbench import ScriptedModel
 from pytest_kbench.benchmarks.sae.server import ExamOffice, serving
 from pytest_kbench.cli.original.variables import read_variables
-from pytest_kbench.project.launch import child_command
 from tests.support.adapters import write_adapter
 from tests.support.outside import REPOSITORY
 from tests.support.toy import toy_project
@@ -13,6 +13,7 @@ RUN = ["benchmark", "run", "--run-dir", "run", "--benchmark"]
 LOCAL = ["--", "--kbench-sandbox=local"]
 
 
+@pytest.mark.slow
 def test_the_variables_select_and_a_low_score_is_no_failure(project):
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-option tests\ntestpaths = tests\n")
     project.write("tests/conftest.py", "import no_such_module")
@@ -43,6 +44,7 @@ def test_errors_are_retried_as_asked_and_then_fail_the_command(project):
     assert [(r["status"], r["retries"]) for r in project.results().values()] == [("invalid_adapter", 2)]
 
 
+@pytest.mark.slow
 def test_tau_takes_a_range_of_tasks(project):
     env = {"TAU_START_INDEX": "1", "TAU_END_INDEX": "3", "TAU_NUM_TRIALS": "2", "TAU_MAX_CONCURRENCY": "2"}
     done = project.kbench(*RUN, "tau", "--dataset", "sample", "--harness", "oracle", env=env)
@@ -109,7 +111,7 @@ def test_sae_prints_one_json_object_and_registers_only_when_asked(project):
         (["swe", "--run-id", "other"], {}, "--run-id other"),
         (["swe", "--workdir", "."], {}, "--workdir goes with --benchmark sae"),
         (["swe", "--harness", "custom-adapter"], {}, "--adapter PATH"),
-        (["tau", "--dataset", "sample"], {}, "add --model-name=PROVIDER"),
+        (["tau", "--dataset", "sample"], {}, "add --model=PROVIDER"),
         (["tb2"], {"N_ATTEMPTS": "two"}, "N_ATTEMPTS"),
         (["swe", "--harness", "nop"], {"HARBOR_DIR": "gone"}, "gone/registry.json"),
         (
@@ -124,9 +126,61 @@ def test_bad_input(project, arguments, env, cause):
     assert done.code == 1 and cause in done.err and not (project.path / "run").exists(), done
 
 
-def test_a_child_takes_the_projects_conftest_but_not_its_addopts(project):
-    toy_project(project, ["a", "b"])
+def test_the_projects_plugins_are_seen_but_not_its_addopts(project):
+    broken = """
+from pytest_kbench import Harness, HarnessInfo, UsageError
+
+class Mine(Harness):
+    info = HarnessInfo(name="mine", benchmarks=("toy",))
+    def __init__(self, settings): pass
+    def run(self, task, context): ...
+    def probe(self, isolation): raise UsageError("install mine")
+
+def pytest_kbench_harnesses():
+    return {"mine": Mine}
+"""
+    toy_project(project, ["a", "b"], broken)
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-option\nkbench_sandbox = local\n")
-    options = {"benchmark": "toy", "run_dir": project.path / "run", "limit": None, "stop_early": False}
-    done = project.run(*child_command(options, ["-k", "not [a-"], cwd=project.path))
-    assert project.statuses() == {"b": "ok"}, done
+    assert project.kbench("benchmark", "list").out.split() == ["swe", "tb2", "tau", "sae", "toy"]
+    done = project.kbench(*RUN, "toy", "--timeout", "7", "--", "-k", "not [a-")
+    assert (done.code, project.statuses(), project.json("run/run.json")["timeoutS"]) == (0, {"b": "ok"}, 7)
+
+    assert project.kbench("harness", "list").out.splitlines()[-1].startswith("mine\tworkflow\ttoy\t")
+    probe = json.loads(project.kbench("harness", "probe", "--harness", "mine").out)["probe"]
+    assert (probe["ok"], probe["errors"]) == (False, ["install mine"])
+    fits = [
+        project.kbench("harness", "validate", "--harness=mine", f"--benchmark={one}")
+        for one in ("toy", "swe")
+    ]
+    assert [done.code for done in fits] == [0, 2]
+
+
+def test_a_merged_run_keeps_a_plugins_own_score(project):
+    own_score = """
+def finish(self, run, results, folder):
+    return {"score": 1, "maxScore": len(self.rows)}
+
+Toy.finish, listed = finish, Toy.load
+Toy.load = lambda self, dataset: setattr(self, "rows", (found := listed(self, dataset)).instances) or found
+"""
+    options = toy_project(project, ["a", "b"], own_score)
+    for shard in (1, 2):
+        project.pytest(*options, f"--kbench-shard={shard}/2", f"--kbench-run-dir=shards/{shard}")
+    assert project.kbench("merge", "shards", "-o", "run").code == 0
+    assert project.json("run/summary.json")["benchmarkResult"] == {"score": 1, "maxScore": 2}
+
+    (project.path / "conftest.py").unlink()
+    done = project.kbench("merge", "shards", "-o", "elsewhere")
+    assert done.code == 1 and "no plugin here" in done.err and not (project.path / "elsewhere").exists()
+
+
+def test_with_no_harness_and_no_kode_sdk_it_is_builtin(project):
+    with ScriptedModel(["Done."]) as model:
+        arguments = ["swe", "--dataset=sample", "--model=openai/m", *LOCAL]
+        done = project.kbench(*RUN, *arguments, env=model.env("openai") | {"N_TASKS": "1"})
+        assert (done.code, project.json("run/run.json")["harness"]) == (0, "builtin"), done
+        assert "the harness is builtin" in done.err
+        named = project.kbench(
+            *RUN[:2], "--benchmark", *arguments, "--kbench-option=kode.sdk=gone", env=model.env("openai")
+        )
+    assert named.code == 1 and "kode-agent-sdk needs" in named.err and "the harness is" not in named.err

@@ -1,7 +1,14 @@
 import json
 import os
+import re
 
 import pytest
+
+from pytest_kbench import Settings, UsageError
+from pytest_kbench.checks.judge import judge_model
+from pytest_kbench.cli.main import COMMANDS, EXIT_CODES
+from pytest_kbench.providers.retries import Retries
+from tests.support.outside import REPOSITORY
 
 
 def test_the_help_is_the_whole_reference(project):
@@ -20,9 +27,34 @@ def test_the_help_is_the_whole_reference(project):
     assert "--all-proxy" not in one.out
 
 
+def test_the_help_opens_with_one_screen_and_has_the_tables(project):
+    first, *rest = project.kbench("--help").out.split("\n\n\n")
+    lines = first.splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    assert set(COMMANDS) <= set(re.findall(r"\w+", first))
+    for table, part in zip(rest, ("claude-code", "OPENAI_API_KEY", "1800", "130"), strict=False):
+        assert part in table
+    manual = (REPOSITORY / "docs/cli.md").read_text()
+    assert re.findall(r"(?m)^\| (.+) \| (\d+) \| (.+) \|$", manual) == list(EXIT_CODES)
+
+
+@pytest.mark.parametrize("prefix", ["KBENCH", "KODE_BENCH"])
+def test_a_variable_has_our_name_and_its_older_one(prefix):
+    assert (
+        Retries.from_variables(
+            {"KODE_BENCH_RETRY_MAX_ATTEMPTS": "5", f"{prefix}_RETRY_MAX_ATTEMPTS": "3"}
+        ).attempts
+        == 3
+    )
+    with pytest.raises(UsageError, match=f"^{prefix}_RETRY_MAX_ATTEMPTS takes"):
+        Retries.from_variables({f"{prefix}_RETRY_MAX_ATTEMPTS": "often"})
+    names = {"KENSA_JUDGE_MODEL": "older", "KBENCH_JUDGE_MODEL": "ours" if prefix == "KBENCH" else ""}
+    assert judge_model(Settings(env=names)) == f"openai/{names['KBENCH_JUDGE_MODEL'] or 'older'}"
+
+
 @pytest.mark.parametrize(
     ("arguments", "meant"),
-    [(["benchmrak"], "'benchmark'"), (["harness", "lsit"], "'list'"), (["run", "--model"], "--model-name")],
+    [(["benchmrak"], "'benchmark'"), (["harness", "lsit"], "'list'"), (["run", "--modle"], "--model")],
 )
 def test_a_typo_gets_a_suggestion(project, arguments, meant):
     done = project.kbench(*arguments)

@@ -51,6 +51,7 @@ def test_with_a_key_the_example_calls_a_model(project, provider):
     assert [(one["status"], one["modelCalls"]) for one in json.loads(done.out)] == [("ok", 1)] * 2
 
 
+@pytest.mark.slow
 def test_doctor_tells_the_absent_from_the_broken(project):
     assert project.kbench("init", "--blank").code == 0
     report, details = doctor(project)
@@ -66,6 +67,7 @@ def test_doctor_tells_the_absent_from_the_broken(project):
     assert "gone.py does not exist" in details["run_command"]
 
 
+@pytest.mark.slow
 def test_doctor_shows_why_a_traced_call_fails(project):
     project.write("broken/httpx.py", "raise ImportError('httpx is half installed')")
     scenario(project, "a", ["true"], check("max_turn", max=1))
@@ -74,6 +76,7 @@ def test_doctor_shows_why_a_traced_call_fails(project):
     assert "half installed" in details["traced call"] and "Did you mean 'max_turns'" in details["scenarios"]
 
 
+@pytest.mark.slow
 def test_doctor_calls_each_provider_that_has_a_key(project):
     def step(request):
         return Fault(401, f"bad key {ScriptedModel.key}") if request.wire == "messages" else "OK"

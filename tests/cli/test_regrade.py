@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from pytest_kbench import ScriptedModel
 from pytest_kbench.system.files import digest_paths
 from tests.support.scenarios import RUN, scenario, verdict
@@ -7,6 +9,7 @@ from tests.support.swe import FIX, TARGET, artifact, run_scripts, sample_row, wr
 from tests.support.toy import toy_project
 
 
+@pytest.mark.slow
 def test_regrade_grades_the_stored_patches_and_keeps_the_agents_facts(project, tmp_path):
     usage = '{"schema_version": "1.0", "instance_id": "x", "prompt_tokens": 7, "completion_tokens": 2}'
     scripts = {

@@ -217,7 +217,7 @@ def test_a_recorded_failure(project, arguments, status, kind, cause):
     ("arguments", "cause"),
     [
         ([*STEP, "--harness", "codex", "--model-name", "openai/m"], "and not tau"),
-        ([*TASK, "--harness", "codex"], "--model-name"),
+        ([*TASK, "--harness", "codex"], "--model PROVIDER"),
         ([*TASK, "--harness", "codx"], "Did you mean 'codex'"),
         ([*TASK, "--harness", "nop", "--timeout-ms", "0"], "--timeout-ms"),
         ([*TASK, "--harness", "nop", "--workdir", "gone"], "gone"),

@@ -31,6 +31,10 @@ from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.secrets import secrets_in
 
 
+class InvalidScenario(UsageError):
+    """A scenario, or a file that it names, has a fault."""
+
+
 class Scenarios(Benchmark):
     default_harness = "command"
     grader_marks = (os.path.basename(EVIDENCE), os.path.basename(REPLY))
@@ -45,7 +49,10 @@ class Scenarios(Benchmark):
             sample if dataset == "sample" else Path(dataset).absolute() if dataset else find_scenarios(root)
         )
         path = path or sample
-        self._suite = suite = load_suite(path, self._settings.checks)
+        try:
+            self._suite = suite = load_suite(path, self._settings.checks)
+        except UsageError as error:
+            raise InvalidScenario(str(error)) from None
         self._project = sample if path == sample else _project_of(path, root)
         grader = {"checks": CHECKS_VERSION}
         if any(scenario.is_judged for scenario in suite.scenarios.values()):

@@ -133,7 +133,7 @@ def _check_rules(scenario: Scenario) -> None:
     if any("\0" in word for word in scenario.run_command):
         raise Misshapen(("run_command",), "an argument cannot hold a NUL character. Remove it.")
     for name, value in scenario.env_overrides.items():
-        if name == "KENSA_TRACE_DIR":
+        if name in ("KBENCH_TRACE_DIR", "KENSA_TRACE_DIR"):
             raise Misshapen(("env_overrides", name), "each trial sets this itself. Remove it.")
         if not re.fullmatch(r"[^=\0]+", name) or "\0" in value:
             raise Misshapen(("env_overrides", name), "this cannot be a variable. Write NAME: value.")

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from pytest_kbench.cli.adapter.repository import PROFILES
 from pytest_kbench.cli.adapter.scaffold import generate_adapter, init_adapter
-from pytest_kbench.cli.arguments import MILLISECONDS, PATH, flag
-from pytest_kbench.cli.original.run import Request, run_once
+from pytest_kbench.cli.arguments import PATH, flag, seconds, timeout
+from pytest_kbench.cli.original.run import SingleRun, run_once
 from pytest_kbench.cli.output import print_json
 from pytest_kbench.harnesses.adapter.harness import entry_problem
 from pytest_kbench.harnesses.adapter.manifest import MODE_OF, Manifest, manifest_file, read_manifest_json
@@ -25,7 +25,7 @@ from pytest_kbench.system.files import write_json
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.secrets import Redactor
 
-DEFAULT_TIMEOUT_MS = 60_000
+_TIMEOUT_S = 60
 _LONGEST_LOG = 2**16
 _MESSAGES = [
     {"role": "system", "content": "You help the customers of a shop."},
@@ -40,7 +40,7 @@ _TOOLS = [
 ]
 
 
-def validate_adapter(path: Path, timeout_ms: int | None = None) -> dict[str, Any]:
+def validate_adapter(path: Path, timeout_s: float | None = None) -> dict[str, Any]:
     """A manifest that is missing or is not JSON is a `UsageError`; all else is in the report."""
     file = manifest_file(path)
     stored = read_manifest_json(file)
@@ -58,7 +58,7 @@ def validate_adapter(path: Path, timeout_ms: int | None = None) -> dict[str, Any
     problem = entry_problem(manifest, entry)
     outside = ["the entry lies outside the adapter's folder, so only `kbench run` can use it."]
     modes = () if problem else dict.fromkeys(manifest.capabilities.run_modes)
-    checks = [_execute(file, manifest, mode, timeout_ms or DEFAULT_TIMEOUT_MS) for mode in modes]
+    checks = [_execute(file, manifest, mode, timeout_s or _TIMEOUT_S) for mode in modes]
     redactor = Redactor()
     redactor.add_environment(os.environ)
     return report | {
@@ -73,12 +73,12 @@ def validate_adapter(path: Path, timeout_ms: int | None = None) -> dict[str, Any
     }
 
 
-def _execute(file: Path, manifest: Manifest, mode: Mode, timeout_ms: int) -> dict[str, Any]:
+def _execute(file: Path, manifest: Manifest, mode: Mode, timeout_s: float) -> dict[str, Any]:
     calls: list[tuple[Command, Completed]] = []
     fitting = [name for name, needed in MODE_OF.items() if needed == mode]
     with scratch_folder() as folder:
         (folder / "work").mkdir()
-        request = Request(
+        request = SingleRun(
             benchmark=next(
                 (name for name in fitting if name in (manifest.supported_benchmarks or ())), fitting[0]
             ),
@@ -87,7 +87,7 @@ def _execute(file: Path, manifest: Manifest, mode: Mode, timeout_ms: int) -> dic
             instance_id=f"fixture-{mode}-001",
             run_dir=folder / "run",
             workdir=folder / "work",
-            timeout_ms=timeout_ms,
+            timeout_s=timeout_s,
             observer=lambda command, done: calls.append((command, done)),
         )
         if mode == "task":
@@ -114,7 +114,7 @@ def _execute(file: Path, manifest: Manifest, mode: Mode, timeout_ms: int) -> dic
     except ValueError as error:
         errors.append(result.error.message if result.error else str(error))
     if done.timed_out:
-        errors = [f"The adapter did not end within {timeout_ms} ms. --timeout-ms gives it longer."]
+        errors = [f"The adapter did not end within {timeout_s:g} s. --timeout gives it longer."]
     logs = {
         name: getattr(done, name)[-_LONGEST_LOG:].decode(errors="replace") for name in ("stdout", "stderr")
     }
@@ -172,14 +172,14 @@ def init(kind: Any, name: str, out: Path | None) -> None:
 
 @adapter.command()
 @flag("--adapter", "path", metavar="PATH", kind=PATH, required=True, help="Its folder or manifest.")
-@flag("--timeout-ms", metavar="N", kind=MILLISECONDS, help="The limit for each mode. Default: 60000.")
-def validate(path: Path, timeout_ms: int | None) -> int:
+@timeout("The limit for each mode. Default: 60.")
+def validate(path: Path, timeout_s: float | None, timeout_ms: int | None) -> int:
     """Check the manifest, then run the adapter once in each mode, as `kbench run` would.
 
-    It works in an empty temporary folder. Prints a JSON report, and exits with 2 if that has an error.
+    It works in an empty temporary folder. Prints a JSON report.
     """
 
-    report = validate_adapter(path, timeout_ms)
+    report = validate_adapter(path, seconds(timeout_s, timeout_ms))
     print_json(report)
     return 0 if report["ok"] else 2
 
@@ -199,7 +199,7 @@ def validate(path: Path, timeout_ms: int | None) -> int:
 @flag("--hint", metavar="PROFILE", help="From `kbench adapter profiles`. Default: inferred.")
 @flag("--validate", metavar="true|false", help="`false` skips the validation.")
 def generate(validate: str | None, **flags: Any) -> int:
-    """Write an adapter for an agent's repository. Prints a JSON report; exits with 2 if it does not validate.
+    """Write an adapter for an agent's repository. Prints a JSON report.
 
     The adapter runs the agent in the task's folder once KBENCH_CLI_COMMAND is set.
 

@@ -1,7 +1,6 @@
 """`kbench benchmark`."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,22 +13,27 @@ import click
 from pytest_kbench.cli.arguments import (
     ADAPTER_PATH,
     BASE_URL,
-    BENCHMARKS,
+    BENCHMARK,
     MILLISECONDS,
     MODEL_NAME,
     PATH,
     RUN_DIR,
+    SECONDS,
     flag,
     own_flag_names,
     passed_to_pytest,
 )
 from pytest_kbench.cli.original.harness import ADAPTER, NO_ADAPTER, chosen_harness
-from pytest_kbench.cli.original.run import time_stamp
 from pytest_kbench.cli.original.variables import OFFICIAL, Variables, read_variables, unused_variables
 from pytest_kbench.cli.output import print_json
-from pytest_kbench.project.launch import Launched, launch
+from pytest_kbench.engine.state import Engine
+from pytest_kbench.harnesses.kode import Kode
+from pytest_kbench.project.launch import Launched, changed_variables, in_project, launch
+from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.runs.store import RunDirectory
+from pytest_kbench.runs.listing import list_runs, with_benchmark_result
+
+_KODE = "kode-agent-sdk"
 
 
 @click.group()
@@ -39,21 +43,23 @@ def benchmark() -> None:
 
 @benchmark.command("list")
 def list_benchmarks() -> None:
-    """Print the benchmarks' ids, one per line."""
-    click.echo("\n".join(BENCHMARKS.choices))
+    """Print the benchmarks' ids, your project's included, one per line. Scenarios are for `kbench eval`."""
+    names = in_project(lambda engine: engine.catalog.names("benchmark"))
+    click.echo("\n".join(dict.fromkeys(name for name in (*OFFICIAL, *names) if name != "scenarios")))
 
 
 @benchmark.command("run", short_help="Run and grade a benchmark.")
-@flag("--benchmark", metavar="swe|tb2|tau|sae", kind=BENCHMARKS, required=True, help="The benchmark.")
+@BENCHMARK
 @flag("--dataset", metavar="NAME|PATH", help="Default: the official one. `sample` needs no download.")
 @flag(
     "--harness",
     metavar="NAME|PATH",
-    help="From `kbench harness list`, or an agent's folder. Default: kode-agent-sdk.",
+    help="From `kbench harness list`, or an agent's folder. Default: kode-agent-sdk if it is installed, else builtin.",
 )
 @ADAPTER_PATH
 @MODEL_NAME
 @BASE_URL
+@flag("--timeout", metavar="SECONDS", kind=SECONDS, help="The agent's limit in a trial.")
 @flag("--run-id", metavar="ID", help="Default: the run directory's name, else benchmark-<benchmark>-<time>.")
 @RUN_DIR
 @flag("--workdir", metavar="DIR", kind=PATH, help="sae only. Recorded in run.json.")
@@ -76,9 +82,6 @@ def list_benchmarks() -> None:
 def run_benchmark(**flags: Any) -> int:
     """Run and grade a benchmark through pytest. For sae, stdout is one JSON object.
 
-    Exits with 0 once every trial has a verdict, whatever the score, and with 2 if one is missing or ended in
-    an error. With a gate after `--`, it exits as the gate says.
-
     \b
     Variables for swe and tb2:
       TASK_NAMES (globs, commas), else N_TASKS; N_CONCURRENT, N_ATTEMPTS,
@@ -92,7 +95,7 @@ def run_benchmark(**flags: Any) -> int:
 
     exam = {name.removeprefix("sae_"): flags.pop(name) for name in list(flags) if name.startswith("sae_")}
     planned = BenchmarkRun(**flags, exam={key: value for key, value in exam.items() if value is not None})
-    for note in planned.notes():
+    for note in unused_variables(planned.benchmark, os.environ):
         click.echo(note, err=True)
     with own_flag_names():
         if planned.benchmark != "sae":
@@ -112,6 +115,7 @@ class BenchmarkRun:
     adapter: Path | None = None
     model_name: str | None = None
     base_url: str | None = None
+    timeout: float | None = None
     run_id: str | None = None
     run_dir: Path | None = None
     workdir: Path | None = None
@@ -129,33 +133,30 @@ class BenchmarkRun:
         if self.run_dir and self.run_id not in (None, self.run_dir.name):
             raise UsageError(f"--run-id {self.run_id} must be the name of --run-dir, {self.run_dir.name}.")
 
-    def notes(self) -> list[str]:
-        return unused_variables(self.benchmark, os.environ)
-
-    def run(self) -> tuple[int, list[RunDirectory]]:
-        """The exit code, and the runs that began."""
+    def run(self) -> tuple[int, Path | None]:
+        """The exit code, and the run's folder if it began."""
         flags = {f"SAE_{key.upper()}": str(value) for key, value in self.exam.items()}
         variables = read_variables(self.benchmark, flags if self.benchmark == "sae" else os.environ)
-        for name, value in variables.environment.items():
-            os.environ[name] = os.environ.get(name) or value
         options, extra = self._options(variables), [*variables.pytest_args, *self.pytest_args]
-        launched = launch(options, extra)
-        for _ in range(variables.retries):
-            if launched.folder is None or launched.exit_code == 2 or is_whole(launched.folder):
-                break
-            launched = launch({**options, "run_dir": None, "resume": launched.folder}, extra)
-        return _exit_code(launched), RunDirectory.open_all(launched.folder) if launched.folder else []
+        unset = {name: value for name, value in variables.environment.items() if not os.environ.get(name)}
+        with changed_variables(unset):
+            launched = launch(options, extra)
+            for _ in range(variables.retries):
+                if launched.folder is None or launched.exit_code == 2 or is_whole(launched.folder):
+                    break
+                launched = launch({**options, "run_dir": None, "resume": launched.folder}, extra)
+        return _exit_code(launched), launched.folder
 
     def sit_exam(self) -> tuple[int, dict[str, Any] | None]:
         """The exit code, and what sae prints."""
-        code, runs = self.run()
-        if not runs:
+        code, folder = self.run()
+        if folder is None:
             return code, None
-        run = runs[0]
+        run, summary = list_runs(folder)[0][0]
         folders = {"workDir": self.workdir, "storeDir": self.store_dir}
         config = run.info.harness_config | {key: str(path) for key, path in folders.items() if path}
         run.save_info(run.info.model_copy(update={"harness_config": config}))
-        found = _summary(run).get("benchmarkResult") or {}
+        found = with_benchmark_result(summary, run).get("benchmarkResult") or {}
         result = next(run.results(), None)
         completed = "score" in found
         report = {"completed": completed, "runId": run.info.run_id, "runDir": str(run.path)}
@@ -173,13 +174,12 @@ class BenchmarkRun:
         return {
             **variables.options,
             "benchmark": self.benchmark,
-            "dataset": self.dataset or variables.options.get("dataset") or OFFICIAL[self.benchmark],
+            "dataset": self.dataset or variables.options.get("dataset") or OFFICIAL.get(self.benchmark),
             "harness": self._harness(),
             "model": self.model_name,
             "base_url": self.base_url,
-            "run_id": None
-            if named_by_folder
-            else self.run_id or f"benchmark-{self.benchmark}-{time_stamp()}",
+            "timeout": self.timeout,
+            "run_id": None if named_by_folder else self.run_id or f"benchmark-{self.benchmark}-{id_stamp()}",
             "run_dir": self.run_dir,
             "option": variables.owner_options,
         }
@@ -187,13 +187,27 @@ class BenchmarkRun:
     def _harness(self) -> str | Path | None:
         if not (self.harness or self.adapter):
             passed_on = any(arg.startswith("--kbench-harness") for arg in self.pytest_args)
-            return None if passed_on else "kode-agent-sdk"
+            if passed_on or self.benchmark not in OFFICIAL:
+                return None
+            if in_project(_has_kode, extra=self.pytest_args):
+                return _KODE
+            click.echo(
+                "note: the KODE SDK is not installed, so the harness is builtin. --harness names another.",
+                err=True,
+            )
+            return "builtin"
         if (
             chosen_harness(self.harness, self.adapter) == (self.harness or "").lower() == ADAPTER
             and not self.adapter
         ):
             raise UsageError(NO_ADAPTER)
         return self.adapter or self.harness
+
+
+def _has_kode(engine: Engine) -> bool:
+    """An SDK that was named or is broken counts, so that the run says what is wrong with it."""
+    kode = engine.catalog.harness(_KODE)
+    return not isinstance(kode, Kode) or kode.is_installed or "kode.sdk" in engine.settings.options
 
 
 def _exit_code(launched: Launched) -> int:
@@ -206,10 +220,7 @@ def _exit_code(launched: Launched) -> int:
 
 def is_whole(folder: Path) -> bool:
     """Something is scored, and no trial is missing or ended in an error."""
-    summaries = map(_summary, RunDirectory.open_all(folder))
-    return all(s.get("scored") and not s["missing"] and not s["errors"] for s in summaries)
-
-
-def _summary(run: RunDirectory) -> dict[str, Any]:
-    file = run.path / "summary.json"
-    return json.loads(file.read_bytes()) if file.exists() else {}
+    summaries = [summary for _, summary in list_runs(folder)[0]]
+    return bool(summaries) and all(
+        one["scored"] and not one["missing"] and not one["errors"] for one in summaries
+    )

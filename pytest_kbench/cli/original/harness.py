@@ -1,54 +1,20 @@
-"""`kbench harness`."""
+"""`kbench harness`, and how the original command describes a harness."""
 
-import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pytest_kbench.cli.arguments import BENCHMARKS, flag
+from pytest_kbench.cli.arguments import BENCHMARK, flag, own_flag_names
 from pytest_kbench.cli.output import print_json
-from pytest_kbench.engine.catalog import pytest_kbench_harnesses
+from pytest_kbench.engine.catalog import Catalog
 from pytest_kbench.harnesses.adapter.manifest import MANIFEST, MODE_OF, SCHEMA, capabilities
+from pytest_kbench.harnesses.probe_report import ProbeCheck, ProbeReport
+from pytest_kbench.project.launch import in_project
 from pytest_kbench.records.errors import UsageError, choices
-from pytest_kbench.records.harness import Mode
-from pytest_kbench.records.settings import Settings
-
-_HARNESS = flag("--harness", "name", metavar="NAME", required=True, help="From `kbench harness list`.")
-
-
-@click.group()
-def harness() -> None:
-    """List the built-in harnesses, and check one."""
-
-
-@harness.command("list")
-def list_harnesses() -> None:
-    """Print each harness: id, kind, benchmarks and description, separated by tabs."""
-
-    for known in DESCRIPTORS.values():
-        click.echo("\t".join((known.id, known.kind, ",".join(known.benchmarks), known.description)))
-
-
-@harness.command()
-@_HARNESS
-def probe(name: str) -> None:
-    """Print, as JSON, whether the harness can run here. Exits with 0 either way: read `probe.ok`."""
-
-    print_json(probe_report(name))
-
-
-@harness.command()
-@_HARNESS
-@flag("--benchmark", metavar="swe|tb2|tau|sae", kind=BENCHMARKS, required=True, help="The benchmark to fit.")
-def validate(name: str, benchmark: str) -> int:
-    """Print, as JSON, whether the harness fits the benchmark. Exits with 2 if it does not."""
-
-    report = fit_report(name, benchmark)
-    print_json(report)
-    return 0 if report["validation"]["ok"] else 2
-
+from pytest_kbench.records.harness import HarnessInfo, Mode
+from pytest_kbench.reports.blocks import one_line
 
 ADAPTER = "custom-adapter"
 NO_ADAPTER = f"{ADAPTER} needs --adapter PATH, a folder with {MANIFEST}."
@@ -62,10 +28,7 @@ class Descriptor:
     supports: tuple[str, ...] = ()
     benchmarks: tuple[str, ...] = tuple(MODE_OF)
     needs_model: bool = True
-
-    @property
-    def modes(self) -> tuple[Mode, ...]:
-        return tuple(dict.fromkeys(MODE_OF[name] for name in self.benchmarks))
+    modes: tuple[Mode, ...] = ("task", "session")
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -84,21 +47,17 @@ DESCRIPTORS = {
     descriptor.id: descriptor
     for descriptor in (
         Descriptor("kode-agent-sdk", "sdk", "The kode agent SDK, run with Node.", ("PromptTemplate",)),
-        Descriptor("codex", "cli", "OpenAI's Codex CLI.", _CLI, _CODING),
-        Descriptor("claude-code", "cli", "Anthropic's Claude Code.", _CLI, _CODING),
-        Descriptor("gemini-cli", "cli", "Google's Gemini CLI.", (*_TRACED, "Resume"), _CODING),
+        Descriptor("codex", "cli", "OpenAI's Codex CLI.", _CLI, _CODING, modes=("task",)),
+        Descriptor("claude-code", "cli", "Anthropic's Claude Code.", _CLI, _CODING, modes=("task",)),
+        Descriptor(
+            "gemini-cli", "cli", "Google's Gemini CLI.", (*_TRACED, "Resume"), _CODING, modes=("task",)
+        ),
         Descriptor(ADAPTER, "workflow", "Your own agent, named with --adapter.", _TRACED, needs_model=False),
         Descriptor("builtin", "sdk", "A minimal agent with one shell tool. It needs only a key.", _TRACED),
         Descriptor("oracle", "workflow", "Applies the reference solution.", needs_model=False),
         Descriptor("nop", "workflow", "Does nothing.", needs_model=False),
     )
 }
-
-
-def descriptor(name: str) -> Descriptor:
-    if name.lower() not in DESCRIPTORS:
-        raise UsageError(f"--harness: unknown harness {name!r}. {choices(name, DESCRIPTORS)}")
-    return DESCRIPTORS[name.lower()]
 
 
 def chosen_harness(name: str | None, adapter: Path | None) -> str:
@@ -115,32 +74,104 @@ def chosen_harness(name: str | None, adapter: Path | None) -> str:
     return ADAPTER if path.name == MANIFEST or (path / MANIFEST).is_file() else name
 
 
-def probe_report(name: str) -> dict[str, Any]:
-    """Whether the harness can run on this machine."""
-    known = descriptor(name)
-    described = known.to_json()
-    found: dict[str, Any] = {"ok": True, "command": "internal"}
+def _descriptors(catalog: Catalog) -> dict[str, Descriptor]:
+    """Ours, then those of the project's plugins."""
+    found = dict(DESCRIPTORS)
+    for name in catalog.names("harness"):
+        if name not in (*DESCRIPTORS, "command"):
+            try:
+                info, about = catalog.harness(name).info, "From a plugin."
+            except UsageError as error:
+                info, about = HarnessInfo(name=name), one_line(f"From a plugin. {error}")
+            fitting = tuple(one for one, mode in MODE_OF.items() if mode in info.modes)
+            found[name] = Descriptor(
+                name, "workflow", about, (), info.benchmarks or fitting, modes=info.modes
+            )
+    return found
+
+
+def _described(catalog: Catalog, name: str) -> Descriptor:
+    known = _descriptors(catalog)
+    if found := known.get(name.lower()) or known.get(name):
+        return found
+    raise UsageError(f"--harness: unknown harness {name!r}. {choices(name, known)}")
+
+
+def _probed(catalog: Catalog, name: str) -> dict[str, Any]:
+    known = _described(catalog, name)
     if known.id == ADAPTER:
         details = {"manifest-required": NO_ADAPTER, "protocol": f"The protocol is {SCHEMA}."}
-        found["command"] = "adapter-manifest"
+        report = ProbeReport(ok=True, command="adapter-manifest", checks=_passed(details))
     else:
-        details = {f"{mode}-mode": f"It has {mode} mode." for mode in known.modes}
-    found["checks"] = [{"id": id, "ok": True, "detail": detail} for id, detail in details.items()]
-    factory = pytest_kbench_harnesses().get(known.id)
-    if factory and hasattr(harness := pkgutil.resolve_name(factory)(Settings()), "inspect"):
-        found = harness.inspect().to_json()
-    return {"descriptor": described, "probe": {**found, "capabilities": described["capabilities"]}}
+        checks = _passed({f"{mode}-mode": f"It has {mode} mode." for mode in known.modes})
+        try:
+            made = catalog.harness(known.id)
+            report = (
+                made.inspect()
+                if hasattr(made, "inspect")
+                else ProbeReport(
+                    ok=True, command="internal", detected_version=made.probe("none"), checks=checks
+                )
+            )
+        except UsageError as error:
+            report = ProbeReport(ok=False, command="internal", errors=[str(error)])
+    described = known.to_json()
+    return {"descriptor": described, "probe": report.to_json() | {"capabilities": described["capabilities"]}}
 
 
-def fit_report(name: str, benchmark: str) -> dict[str, Any]:
-    """Whether the harness fits the benchmark."""
-    known, mode = descriptor(name), MODE_OF[benchmark]
+def _passed(details: dict[str, str]) -> list[ProbeCheck]:
+    return [ProbeCheck(id=id, ok=True, detail=detail) for id, detail in details.items()]
+
+
+def _fit(catalog: Catalog, name: str, benchmark: str) -> dict[str, Any]:
+    known = _described(catalog, name)
+    declared: tuple[str, ...] | None = known.benchmarks
+    if (mode := MODE_OF.get(benchmark)) is None:
+        info = (
+            HarnessInfo(name=ADAPTER, modes=known.modes)
+            if known.id == ADAPTER
+            else catalog.harness(known.id).info
+        )
+        mode, declared = catalog.benchmark(benchmark).mode_for(info), info.benchmarks
     errors, warnings = [], []
-    if benchmark not in known.benchmarks:
-        errors.append(f"{known.id} supports {', '.join(known.benchmarks)}, and not {benchmark}.")
+    if declared is not None and benchmark not in declared:
+        errors.append(f"{known.id} supports {', '.join(declared)}, and not {benchmark}.")
     if mode not in known.modes:
         errors.append(f"{benchmark} needs {mode} mode, which {known.id} lacks.")
     if benchmark == "tau" and "PromptTemplate" in known.supports:
         warnings.append("tau's policy is the system prompt: a prompt template of your own changes the score.")
     validation = {"ok": not errors, "requiredRunMode": mode, "errors": errors, "warnings": warnings}
     return {"descriptor": known.to_json(), "validation": validation}
+
+
+_HARNESS = flag("--harness", "name", metavar="NAME", required=True, help="From `kbench harness list`.")
+
+
+@click.group()
+def harness() -> None:
+    """List the harnesses, your project's included, and check one."""
+
+
+@harness.command("list")
+def list_harnesses() -> None:
+    """Print each harness: id, kind, benchmarks and description, separated by tabs."""
+    for known in in_project(lambda engine: _descriptors(engine.catalog)).values():
+        click.echo("\t".join((known.id, known.kind, ",".join(known.benchmarks), known.description)))
+
+
+@harness.command()
+@_HARNESS
+def probe(name: str) -> None:
+    """Print, as JSON, whether the harness can run here: read `probe.ok`."""
+    print_json(in_project(lambda engine: _probed(engine.catalog, name)))
+
+
+@harness.command()
+@_HARNESS
+@BENCHMARK
+def validate(name: str, benchmark: str) -> int:
+    """Print, as JSON, whether the harness fits the benchmark."""
+    with own_flag_names():
+        report = in_project(lambda engine: _fit(engine.catalog, name, benchmark))
+    print_json(report)
+    return 0 if report["validation"]["ok"] else 2

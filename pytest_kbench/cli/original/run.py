@@ -1,7 +1,6 @@
 """`kbench run`: one harness, once, in the user's folder."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,21 +13,21 @@ from pydantic.alias_generators import to_camel
 from pytest_kbench.cli.arguments import (
     ADAPTER_PATH,
     BASE_URL,
-    BENCHMARKS,
-    MILLISECONDS,
     MODEL_NAME,
     PATH,
     RUN_DIR,
     flag,
     own_flag_names,
     passed_to_pytest,
+    seconds,
+    timeout,
 )
 from pytest_kbench.cli.original.harness import ADAPTER, DESCRIPTORS, NO_ADAPTER, chosen_harness
 from pytest_kbench.harnesses.adapter.harness import Adapter
 from pytest_kbench.harnesses.adapter.manifest import MODE_OF
 from pytest_kbench.harnesses.git_changes import GitChanges
-from pytest_kbench.project.launch import launch
-from pytest_kbench.records.base import timestamp
+from pytest_kbench.project.launch import changed_variables, launch
+from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
@@ -45,7 +44,7 @@ from pytest_kbench.system.text import printable
 @flag(
     "--benchmark",
     metavar="swe|tb2|tau|sae",
-    kind=BENCHMARKS,
+    kind=click.Choice(tuple(MODE_OF), case_sensitive=False),
     required=True,
     help="tau is one step in session mode; the others are one task.",
 )
@@ -72,12 +71,7 @@ from pytest_kbench.system.text import printable
     "--store-dir", metavar="DIR", kind=PATH, help="The kode SDK's store; adapters get it as config.storeDir."
 )
 @flag("--temperature", metavar="X", kind=click.FloatRange(0), help="For harnesses that take one.")
-@flag(
-    "--timeout-ms",
-    metavar="N",
-    kind=MILLISECONDS,
-    help="Default: 300000 for tau, 1800000 for sae and the agent CLIs, else 1200000.",
-)
+@timeout("The agent's limit. `kbench --help` has the defaults.")
 @BASE_URL
 @flag("--api-key-env", metavar="NAME", help="The variable that holds the provider's key.")
 @flag(
@@ -92,15 +86,15 @@ from pytest_kbench.system.text import printable
 @flag("--all-proxy", metavar="URL", help="Sets ALL_PROXY and all_proxy.")
 @flag("--no-proxy", metavar="LIST", help="Sets NO_PROXY and no_proxy.")
 @passed_to_pytest
-def run(**flags: Any) -> int:
+def run(timeout_s: float | None, timeout_ms: int | None, **flags: Any) -> int:
     """Run one harness once, on this machine, with no isolation, and print its final text.
 
     No dataset is loaded and nothing is graded: `ok` means that the harness finished. The result goes to a run
-    directory. Exits with 0 if the status is ok, else 2.
+    directory.
     """
 
     with own_flag_names():
-        result, folder = run_once(Request(**flags))
+        result, folder = run_once(SingleRun(**flags, timeout_s=seconds(timeout_s, timeout_ms)))
     if text := result.final_text:
         click.echo(printable(text) if sys.stdout.isatty() else text.encode(errors="replace"))
     notes = [f"{note.kind}: {note.detail}" for note in result.integrity if note.kind != "unverified_excuse"]
@@ -153,21 +147,22 @@ def _names_a_function(item: Any) -> bool:
 Observer = Callable[[Command, Completed], None]
 
 
-def adapter_in_place(
-    settings: Settings, path: Path | None, config: Mapping[str, str], observer: Observer | None
-) -> Harness:
+def _adapter(request: "SingleRun", settings: Settings) -> Harness:
     """A missing or broken adapter is a recorded result here, not a usage error."""
+    path = request.adapter
+    if path is None and request.harness and request.harness.lower() != ADAPTER:
+        path = Path(request.harness).expanduser().resolve()
     if path is None:
-        return _Unusable(NO_ADAPTER)
+        return _UnusableAdapter(NO_ADAPTER)
     try:
-        adapter = _InPlace(settings, path, config=config)
+        adapter = _InPlaceAdapter(settings, path, config=request.config())
     except UsageError as error:
-        return _Unusable(str(error))
-    adapter.observer = observer
+        return _UnusableAdapter(str(error))
+    adapter.observer = request.observer
     return adapter
 
 
-class _InPlace(Adapter):
+class _InPlaceAdapter(Adapter):
     observer: Observer | None = None
 
     def probe(self, isolation: Isolation) -> str:
@@ -183,7 +178,7 @@ class _InPlace(Adapter):
         return done
 
 
-class _Unusable(Harness):
+class _UnusableAdapter(Harness):
     info = HarnessInfo(name=ADAPTER, modes=("task", "session"), uses_model="never")
 
     def __init__(self, problem: str) -> None:
@@ -200,7 +195,7 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class SingleRun:
     """The flags of `kbench run`, and what `adapter validate` adds. Paths are absolute."""
 
     benchmark: str
@@ -216,7 +211,7 @@ class Request:
     workdir: Path | None = None
     store_dir: Path | None = None
     temperature: float | None = None
-    timeout_ms: int | None = None
+    timeout_s: float | None = None
     base_url: str | None = None
     api_key_env: str | None = None
     config_mode: str | None = None
@@ -228,7 +223,7 @@ class Request:
     pytest_args: Sequence[str] = ()
     title: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    observer: Callable[[Command, Completed], None] | None = None
+    observer: Observer | None = None
     """Sees the adapter's process. With one, the adapter runs whichever benchmarks it declares."""
 
     def config(self) -> dict[str, str]:
@@ -239,13 +234,8 @@ class Request:
         return {key: str(value) for key, value in {"workDir": self.workdir, **named}.items() if value}
 
 
-def time_stamp() -> str:
-    """Now, for a run id."""
-    return timestamp().replace(":", "-").replace(".", "-")
-
-
-def run_once(request: Request) -> tuple[Result, Path]:
-    """The result and its run directory. The proxy flags become variables of this process."""
+def run_once(request: SingleRun) -> tuple[Result, Path]:
+    """The result and its run directory."""
     harness = chosen_harness(request.harness, request.adapter)
     if known := DESCRIPTORS.get(harness):
         if request.benchmark not in known.benchmarks:
@@ -253,31 +243,35 @@ def run_once(request: Request) -> tuple[Result, Path]:
                 f"{harness} supports {', '.join(known.benchmarks)}, and not {request.benchmark}."
             )
         if known.needs_model and not request.model_name:
-            raise UsageError(f"{harness} needs a model: add --model-name PROVIDER/MODEL.")
-    for name in (*_PROXIES, "no_proxy"):
-        if value := getattr(request, name) or (name in _PROXIES and request.proxy_url):
-            os.environ[name] = os.environ[name.upper()] = value
+            raise UsageError(f"{harness} needs a model: add --model PROVIDER/NAME.")
+    proxies = {
+        spelling: value
+        for name in (*_PROXIES, "no_proxy")
+        if (value := getattr(request, name) or (name in _PROXIES and request.proxy_url))
+        for spelling in (name, name.upper())
+    }
     options = {
         "benchmark": request.benchmark,
         "harness": harness,
         "model": request.model_name,
-        "run_id": request.run_id or f"run-{time_stamp()}",
+        "run_id": request.run_id or f"run-{id_stamp()}",
         "run_dir": request.run_dir,
-        "timeout": request.timeout_ms and request.timeout_ms / 1000,
+        "timeout": request.timeout_s,
         "option": request.store_dir and f"kode.store_dir={request.store_dir}",
         **{
             name: getattr(request, name) for name in ("temperature", "base_url", "api_key_env", "config_mode")
         },
     }
-    plugin = _Plugin(request)
-    launched = launch(options, request.pytest_args, plugins=[plugin], quiet=True, bare=True)
+    plugin = _SingleRunPlugin(request)
+    with changed_variables(proxies):
+        launched = launch(options, request.pytest_args, plugins=[plugin], quiet=True, bare=True)
     if not plugin.results:
         raise UsageError(f"no trial ran. pytest said:\n{launched.output.strip()}")
     return next((stored for stored in plugin.results if not stored[0].ok), plugin.results[-1])
 
 
-class _Plugin:
-    def __init__(self, request: Request) -> None:
+class _SingleRunPlugin:
+    def __init__(self, request: SingleRun) -> None:
         self._request = request
         self.results: list[tuple[Result, Path]] = []
 
@@ -291,18 +285,10 @@ class _Plugin:
         self.results.append((result, run_dir))
 
 
-def _adapter(request: Request, settings: Settings) -> Harness:
-
-    path = request.adapter
-    if path is None and request.harness and request.harness.lower() != ADAPTER:
-        path = Path(request.harness).expanduser().resolve()
-    return adapter_in_place(settings, path, request.config(), request.observer)
-
-
 class _OneInstance(Benchmark):
     graded = False
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SingleRun) -> None:
         self._request = request
         self.mode = MODE_OF[request.benchmark]
 
@@ -330,7 +316,6 @@ class _OneInstance(Benchmark):
             return self._step(trial) if self.mode == "session" else self._task(trial)
 
     def _task(self, trial: Trial) -> Verdict:
-
         request = self._request
         if request.instruction is None:
             raise _bad_input(f"--benchmark {request.benchmark} needs --instruction TEXT.")
@@ -347,7 +332,6 @@ class _OneInstance(Benchmark):
         return Verdict(passed=True, patch=outcome.patch or (changes.patch() if changes else None))
 
     def _step(self, trial: Trial) -> Verdict:
-
         request = self._request
         if request.messages_file is None or request.tools_file is None:
             raise _bad_input(f"--benchmark {request.benchmark} needs --messages-file and --tools-file.")

@@ -73,7 +73,9 @@ def _harbor(benchmark: str, given: Mapping[str, str]) -> Variables:
     checkout = _absolute(_text(given, "HARBOR_DIR"))
     return Variables(
         options,
-        owner_options=[f"{benchmark}.registry={checkout}/registry.json"] if checkout else [],
+        owner_options=[f"{benchmark}.registry={checkout}/registry.json"]
+        if checkout and benchmark in OFFICIAL
+        else [],
         pytest_args=_workers(given, "N_CONCURRENT"),
         retries=_whole(given, "HARBOR_MAX_RETRIES", 0) or 0,
     )

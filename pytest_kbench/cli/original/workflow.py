@@ -22,8 +22,8 @@ from pytest_kbench.providers.access import PROVIDERS, direct_access
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.reports.functions import gate_run, render_report
+from pytest_kbench.runs.listing import list_runs
 from pytest_kbench.runs.selection import shard_of
-from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import write_json
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import printable, tail
@@ -39,7 +39,6 @@ def workflow(benchmark: str, inputs: str) -> None:
 
 
 def _chosen() -> "Workflow":
-
     group = click.get_current_context().parent
     assert group
     return Workflow(group.params["benchmark"], group.params["inputs"])
@@ -62,7 +61,7 @@ def plan(manifest: Path | None) -> None:
 @click.argument("part", metavar="I/N")
 @click.option("--run-dir", type=_PATH, required=True, help="A new folder for the shard.")
 def shard(part: str, run_dir: Path) -> int:
-    """Run one shard. Exits with 2 if trials are missing or ended in an error, and with 0 on a low score."""
+    """Run one shard."""
     return 0 if _chosen().run_shard(part, run_dir) else 2
 
 
@@ -71,7 +70,7 @@ def shard(part: str, run_dir: Path) -> int:
 @click.option("--output", type=_PATH, required=True, help="A new folder for the run and its report.html.")
 @click.option("--summary", type=click.File("ab"), help="Append the Markdown report to this file.")
 def merge(shards: Path, output: Path, summary: BinaryIO | None) -> int:
-    """Merge the shards, and write the reports. Exits as the gate says, else with 2 if the run is not whole."""
+    """Merge the shards, and write the reports."""
 
     chosen = _chosen()
     gaps = [gap for merged in merge_runs([shards], output) for gap in merged.gaps]
@@ -192,9 +191,7 @@ class Workflow:
             for name, value in self._inputs.items()
             if name.startswith(prefix)
         }
-        changes: dict[str, str | None] = {
-            f"KODE_BENCH_RETRY_{key.upper()}": one for key, one in retry.items()
-        }
+        changes: dict[str, str | None] = {f"KBENCH_RETRY_{key.upper()}": one for key, one in retry.items()}
         changes |= self._variables.environment | dict.fromkeys([*(set(_KEYS) - needed), *_EXAM_SECRETS])
         # The official images outgrow a runner's disk. The default one would only be pulled again and again.
         own_images = self._benchmark in ("swe", "tb2") and options["dataset"] != "sample"
@@ -204,10 +201,7 @@ class Workflow:
             launched = launch(options, self._variables.pytest_args)
         if launched.folder is None or launched.exit_code not in (0, 1):
             return False
-        summaries = [
-            json.loads((run.path / "summary.json").read_bytes()) for run in RunDirectory.open_all(run_dir)
-        ]
-        return not any(summary["missing"] or summary["errors"] for summary in summaries)
+        return not any(summary["missing"] or summary["errors"] for _, summary in list_runs(run_dir)[0])
 
     def _as_variables(self) -> Mapping[str, str]:
         """The inputs under the names that `kbench benchmark run` reads."""

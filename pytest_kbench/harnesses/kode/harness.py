@@ -19,7 +19,7 @@ from pytest_kbench.records.errors import TrialError, UsageError, choices
 from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess, Needs, Task, Turn
 from pytest_kbench.records.outcome import Outcome, ToolCall, Usage
 from pytest_kbench.records.sandbox import Command, Completed, Isolation, Mount
-from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.records.settings import Options, Settings, spelled
 from pytest_kbench.system.process import run_process
 from pytest_kbench.system.text import tail
 
@@ -137,14 +137,18 @@ class Kode:
         self._root = settings.root
         self._options = settings.options_for("kode", KodeOptions)
         variables = provider_variables(settings)
-        mode = variables.get("KODE_BENCH_STREAMING_MODE", "auto").strip().lower()
+        mode = variables.get(name := spelled("KBENCH_STREAMING_MODE", variables), "auto").strip().lower()
         if mode not in _STREAMS:
-            raise UsageError(f"KODE_BENCH_STREAMING_MODE: unknown mode {mode!r}. {choices(mode, _STREAMS)}")
+            raise UsageError(f"{name}: unknown mode {mode!r}. {choices(mode, _STREAMS)}")
         self._streams = _STREAMS[mode]
-        rounds = variables.get("KODE_BENCH_MAX_ROUNDS", "4").strip()
+        rounds = variables.get(name := spelled("KBENCH_MAX_ROUNDS", variables), "4").strip()
         if not (rounds.isdecimal() and int(rounds)):
-            raise UsageError(f"KODE_BENCH_MAX_ROUNDS must be a whole number from 1 up, not {rounds!r}.")
+            raise UsageError(f"{name} must be a whole number from 1 up, not {rounds!r}.")
         self._max_rounds = int(rounds)
+
+    @property
+    def is_installed(self) -> bool:
+        return self._sdk is not None
 
     def inspect(self) -> ProbeReport:
         version, error = None, None
