@@ -67,7 +67,9 @@ def test_the_reference_lists_the_public_surface():
     reference = PAGES["docs/reference.md"]
     assert [flag for flag in FLAGS if not re.search(f"`{flag}[ `]", reference)] == []
     listed = reference.partition("These are imported from")[2]
-    assert sorted(re.findall(r"`([A-Z]\w+)`", listed)) == pytest_kbench.__all__
+    named = set(re.findall(r"`(\w+)`", listed))
+    assert set(pytest_kbench.__all__) <= named
+    assert {name for name in named if name[0].isupper()} <= set(pytest_kbench.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES)
