@@ -50,7 +50,7 @@ def test_trial(kbench_harness, monkeypatch, tmp_path, shared, request, n):
     monkeypatch.setenv("MINE", str(n))
     monkeypatch.chdir(tmp_path)
     print(f"output of {n}")
-    request.node.user_properties.append(("odd", lambda: n))
+    request.node.user_properties.append(("odd", n if n == 2 else lambda: n))
     warnings.warn("heard by the parent")
     meet(4)
     assert (os.environ["MINE"], os.getcwd(), shared) == (str(n), str(tmp_path), os.getpid())
