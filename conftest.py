@@ -15,6 +15,9 @@ _PROVIDER_PREFIXES = (
     "GOOGLE_API_",
     "GOOGLE_GEMINI_",
     "MINIMAX_",
+    "AZURE_",
+    "OPENROUTER_",
+    "OLLAMA_",
     "KENSA_",
     "KBENCH_JUDGE_",
 )

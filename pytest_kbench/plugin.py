@@ -26,6 +26,7 @@ OPTIONS = {
     "dataset": ("NAME|PATH", "sample (default), an official name such as swebench-verified, or a path"),
     "harness": ("NAME|PATH…", "the agent: a name, or a folder with adapter.manifest.json or runner.sh"),
     "model": ("PROVIDER/NAME…", "the agent's model"),
+    "provider": ("NAME=URL[,KEY_VARIABLE[,API]]…", "a further provider, such as a server of your own"),
     "base_url": ("URL", "the provider's address"),
     "api_key_env": ("NAME", "the variable that holds the provider's key"),
     "config_mode": ("MODE", "inherit (use the agent CLI's own login) or isolated"),

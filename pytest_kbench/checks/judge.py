@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from pytest_kbench.checks.rubric import Rubric
-from pytest_kbench.providers.access import PROVIDERS, configured_providers, provider_variables
+from pytest_kbench.providers.access import configured_providers, known_providers, provider_variables
 from pytest_kbench.providers.client import Completion, complete
 from pytest_kbench.records.errors import MissingKey, TrialError
 from pytest_kbench.records.harness import ModelAccess
@@ -76,7 +76,7 @@ def judge_model(settings: Settings) -> str:
     """`provider/name`: from `judge.model`, else `KBENCH_JUDGE_MODEL`, else by the first key that is set."""
     options = settings.options_for("judge", JudgeOptions)
     if name := options.model or judge_from_variables(settings):
-        if name.partition("/")[0].lower() in PROVIDERS and "/" in name:
+        if name.partition("/")[0].lower() in known_providers(settings) and "/" in name:
             return name
         return f"{'anthropic' if re.search('(?i)claude|anthropic', name) else 'openai'}/{name}"
     providers = configured_providers(settings)

@@ -129,6 +129,7 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         dataset=given.get("dataset"),
         harnesses=tuple(given.get("harness", ())),
         models=tuple(given.get("model", ())),
+        providers=tuple(given.get("provider", ())),
         base_url=given.get("base_url"),
         api_key_env=given.get("api_key_env"),
         config_mode=_word(given, "config_mode", "inherit", "isolated"),

@@ -146,6 +146,7 @@ class Recorder:
             preflight = Preflight(engine)
             planned = [run for run in engine.plan.runs if run.trials or not settings.resume]
             described = [(run, preflight.describe(run)) for run in planned]
+            self._terminal.warn(sorted(engine.models.warnings))
             for run, info in described:
                 if settings.resume:
                     resume.refuse_other_identity(self._runs[run.folder].directory, info)

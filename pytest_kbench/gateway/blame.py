@@ -81,7 +81,7 @@ CUTS_TO_GIVE_UP = 3
 """In a row. A stream that has begun cannot be tried again here, so the agent gets the chance."""
 
 _USUAL_PATHS = {
-    "chat": r"/chat/completions|/responses",
+    "chat": r"(?:/deployments/[^/]+)?/chat/completions|/responses|/api/(?:chat|generate)",
     "messages": r"/v1/messages",
     "gemini": r"/v1(?:beta|alpha)?/models/[^/]+",
 }

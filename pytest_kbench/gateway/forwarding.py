@@ -12,7 +12,7 @@ from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.providers.loopback import KEY_HEADERS
 from pytest_kbench.providers.transport import Response, retrying, send
-from pytest_kbench.providers.wires import EVENT_END, WIRES, payloads_of, read_answer
+from pytest_kbench.providers.wires import EVENT_END, WIRES, is_ollamas_own, payloads_of, read_answer
 
 SILENCE_LIMIT_S = 900
 """For a whole reply, or between the parts of a stream. The providers' SDKs give up after 600."""
@@ -33,6 +33,7 @@ _PER_CONNECTION = {
 _NOT_SENT = {*_PER_CONNECTION, *KEY_HEADERS, "host", "cookie", "x-goog-fieldmask"}
 # Besides the key: Google's switches that would hide the token counts, or make a good reply look broken.
 _NOT_ASKED = re.compile(r"\$?(?:key|fields|callback)(?:=|$)|\$?alt=(?!sse$|json$)|$")
+_NEEDED = re.compile(r"alt=sse|api-version=[\w-]+")
 _NOT_RETURNED = {*_PER_CONNECTION, "content-encoding", "set-cookie", "alt-svc"}
 _FREE_REFUSALS = 10
 """While a provider serves the rest of the session, a 429 only means that it was not this call's turn."""
@@ -45,7 +46,8 @@ class Forwarding:
         self._free_refusals = _FREE_REFUSALS
         options = (call.fields or {}).get("stream_options")
         self._options = options if isinstance(options, dict) else {}
-        self.asks_for_usage = call.wire == "chat" and call.stream and not self._options.get("include_usage")
+        streams_chat = call.wire == "chat" and call.stream and not is_ollamas_own(call.path)
+        self.asks_for_usage = streams_chat and not self._options.get("include_usage")
         """OpenAI Chat streams carry no token counts unless asked to, and most agents do not ask."""
 
     def response(self, wait: Callable[[ProviderFailure, float], bool]) -> Response:
@@ -79,7 +81,7 @@ class Forwarding:
             # An agent can provoke this with a header or a parameter. Only a bare request shows a bad key.
             bare = {"content-type": "application/json", **WIRES[call.wire].HEADERS}
             if query or headers != bare:
-                response = self._send(bare, [part for part in query if part == "alt=sse"])
+                response = self._send(bare, list(filter(_NEEDED.fullmatch, query)))
         if call.wire and not (response.failure or response.chunks):
             return dataclasses.replace(response, failure=read_answer(WIRES[call.wire], response.body).failure)
         return response

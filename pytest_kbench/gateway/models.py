@@ -101,7 +101,7 @@ class TrialModels:
             return _through(self._gateway().url, token, upstream, routes.model)
         if not self._without_gateway():
             return _through(self._origin(), self._token, upstream, routes.model)
-        asked_for = upstream.api_key in self._settings.env.values()
+        asked_for = upstream.api_key in ("", *self._settings.env.values())
         return (
             upstream.direct(routes.model)
             if from_host or asked_for or self._context.isolation == "none"
@@ -348,7 +348,7 @@ class TrialModels:
 
 def _through(origin: str, token: str, upstream: Upstream, name: str) -> UpstreamAccess:
     provider = upstream.provider
-    base_url = provider.base_url(f"{origin}/{provider.name}")
+    base_url = provider.base_url(provider.at_gateway(origin, token))
     return UpstreamAccess(
         provider=provider.name, name=name, base_url=base_url, api_key=token, upstream=upstream
     )
@@ -399,6 +399,7 @@ class Models:
         self._settings = settings
         self._ledger = Ledger(settings)
         self._gateway: Gateway | None = None
+        self.warnings: set[str] = set()
         self._here = Path.cwd()
         self._cache_checked = False
         self._environment: object = None
@@ -412,6 +413,7 @@ class Models:
             refuse_damaged_cache(self._settings.cache)
             self._cache_checked = True
         check_requirements(self._settings, harness, model, isolation, helpers)
+        self.warnings.update(filter(None, [self._routes_now(harness, model).warning]))
 
     @contextlib.contextmanager
     def connect(

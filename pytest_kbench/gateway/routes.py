@@ -11,12 +11,16 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from pytest_kbench.providers.access import (
+    AZURE_VERSION_VARIABLES,
+    OWNER_OF_WIRE,
     PROVIDERS,
     RECORDED_PROVIDERS,
+    Provider,
     Upstream,
     client_wire,
     configured_providers,
     find_upstream,
+    known_providers,
     missing_key,
     provider_variables,
     split_model,
@@ -28,6 +32,8 @@ from pytest_kbench.records.harness import HarnessInfo
 from pytest_kbench.records.sandbox import Isolation
 from pytest_kbench.records.settings import Options, Settings
 
+_OTHER_LOGINS = {"anthropic": "ANTHROPIC_AUTH_TOKEN", "azure": "AZURE_OPENAI_AD_TOKEN"}
+
 
 class Routes:
     """The providers as they are configured now. Bad settings are a `UsageError`."""
@@ -37,31 +43,41 @@ class Routes:
     ) -> None:
         self._settings = settings
         self.variables = provider_variables(settings, here)
+        self.known = known_providers(settings)
+        self._configured = configured_providers(settings, self.variables)
         self.provider, self.model = self._agents_model(harness, model)
         """The provider that the flags are meant for, and the model's name there if one was given."""
         self.upstreams: dict[str, Upstream] = {}
         """Those with a key, for the agent. In a replay, none needs one."""
+        self.warning: str | None = None
         if harness.uses_model == "never":
             return
-        own = PROVIDERS[self.provider]
-        others = {*with_keys(self.variables), *configured_providers(settings, self.variables)}
-        for name, provider in PROVIDERS.items():
+        own = self.known[self.provider]
+        others = {*with_keys(settings, self.variables), *self._configured}
+        for name, provider in self.known.items():
             addressed = provider.default_url or provider.url_variables[0] in self.variables or settings.replay
             if provider is own:
                 wanted = bool(self.model or name in others or settings.api_key_env)
             else:
                 wanted = bool(name in others and addressed and provider.prefix != own.prefix)
-            if wanted and (upstream := self._find(name, flags=provider is own)):
+            if wanted and (upstream := self._find(provider, flags=provider is own)):
                 self.upstreams[name] = upstream
+        if model and harness.uses_model != "always":
+            if self.model and self.provider not in self.upstreams:
+                self.warning = f"{missing_key(own, model, settings)} Its calls are not traced."
+            elif "/" in model and not self.upstreams:
+                self.warning = (
+                    f"{model} names no provider that we know, so the agent gets no key and its calls are not "
+                    "traced. Declare one with --kbench-provider=NAME=URL."
+                )
 
     def helper(self, model: str) -> tuple[Upstream, str]:
         """A judge's or simulator's provider, and its model's name there."""
-        name, model_name = split_model(model)
-        provider = PROVIDERS[name]
+        provider, model_name = split_model(model, self.known)
         # With a key of its own beside the agent's, it is another account, and maybe another server.
         apart = self._settings.api_key_env and any(key in self.variables for key in provider.key_variables)
-        flags = name == self.provider and not apart
-        if upstream := self._find(name, flags=flags):
+        flags = provider.name == self.provider and not apart
+        if upstream := self._find(provider, flags=flags):
             return upstream, model_name
         missing = missing_key(provider, model, self._settings if flags else None)
         raise MissingKey(
@@ -73,11 +89,17 @@ class Routes:
         variables: dict[str, str] = {}
         for name, upstream in self.upstreams.items():
             provider = upstream.provider
-            variables |= dict.fromkeys(provider.key_variables, token)
-            if root:
-                variables |= provider.variables(f"{root}/{name}", token)
-            if name == "anthropic" and "ANTHROPIC_AUTH_TOKEN" in self.variables:
-                variables["ANTHROPIC_AUTH_TOKEN"] = token
+            for listener in (provider, *self._stands_in_for(provider)):
+                variables |= dict.fromkeys(listener.key_variables, token)
+                if root:
+                    variables |= listener.variables(provider.at_gateway(root, token), token)
+            # An SDK would send this login in place of the key.
+            if (login := _OTHER_LOGINS.get(name, "")) in self.variables:
+                variables[login] = token
+            if name == "azure":
+                variables |= {
+                    key: self.variables[key] for key in AZURE_VERSION_VARIABLES if key in self.variables
+                }
         if self._settings.api_key_env and self.provider in self.upstreams:
             variables[self._settings.api_key_env] = token
         if root and any(name.upper() in ("HTTP_PROXY", "ALL_PROXY") for name in self.variables):
@@ -100,7 +122,7 @@ class Routes:
         urls += (
             self.variables.get(name) for name in ("HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy")
         )
-        for provider in PROVIDERS.values():
+        for provider in self.known.values():
             urls += (provider.default_url, *map(self.variables.get, provider.url_variables))
         addresses = set()
         for url in filter(None, urls):
@@ -109,8 +131,14 @@ class Routes:
                 addresses.add((parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)))
         return addresses
 
-    def _find(self, name: str, *, flags: bool) -> Upstream | None:
-        provider = PROVIDERS[name]
+    def _stands_in_for(self, provider: Provider) -> list[Provider]:
+        """The model's provider also gets the variables of its wire's own SDK, if they are free."""
+        owner = OWNER_OF_WIRE[provider.wire]
+        # Azure's Node client takes OPENAI_BASE_URL for its own.
+        is_free = owner not in self._configured and provider.name not in (owner, "azure")
+        return [PROVIDERS[owner]] if is_free and self.model and provider.name == self.provider else []
+
+    def _find(self, provider: Provider, *, flags: bool) -> Upstream | None:
         if self._settings.replay:
             wire = client_wire(provider, self.variables)
             return Upstream(provider=provider, base_url="", api_key="", wire=wire)
@@ -119,16 +147,17 @@ class Routes:
     def _agents_model(self, harness: HarnessInfo, model: str | None) -> tuple[str, str | None]:
         if model and harness.provider:
             return self._for_one_wire(harness, harness.provider, model)
-        if model and (harness.uses_model == "always" or model.partition("/")[0].lower() in PROVIDERS):
-            return split_model(model)
+        if model and (harness.uses_model == "always" or model.partition("/")[0].lower() in self.known):
+            provider, name = split_model(model, self.known)
+            return provider.name, name
         # The agent picks its own model, or has names of its own.
-        keyed = configured_providers(self._settings, self.variables)
+        keyed = self._configured
         return harness.provider or (keyed[0] if len(keyed) == 1 else "openai"), None
 
     def _for_one_wire(self, harness: HarnessInfo, spoken: str, model: str) -> tuple[str, str]:
-        provider, name = split_model(model, spoken)
-        if PROVIDERS[provider].wire == PROVIDERS[spoken].wire:
-            return provider, name
+        provider, name = split_model(model, self.known, spoken)
+        if provider.wire == PROVIDERS[spoken].wire:
+            return provider.name, name
         moved = any(variable in self.variables for variable in PROVIDERS[spoken].url_variables)
         if not (moved or self._settings.base_url or self._settings.replay):
             raise UsageError(
@@ -201,7 +230,7 @@ def check_requirements(
 def _check_agent(
     settings: Settings, harness: HarnessInfo, model: str | None, isolation: Isolation, routes: Routes
 ) -> None:
-    provider = PROVIDERS[routes.provider]
+    provider = routes.known[routes.provider]
     if harness.provider and settings.network == "none":
         raise UsageError(
             f"{harness.name} cannot reach its model with --kbench-network=none. Use model instead."
@@ -220,7 +249,12 @@ def _check_agent(
         why = "a cloud sandbox cannot reach it" if isolation == "remote" else "gateway.enabled is false"
         _refuse_gateway_options(settings, why, network=True)
         key = settings.api_key_env or provider.key_variables[0]
-        if harness.uses_model == "always" and isolation != "none" and key not in settings.env:
+        if (
+            provider.needs_key
+            and harness.uses_model == "always"
+            and isolation != "none"
+            and key not in settings.env
+        ):
             raise UsageError(
                 f"{harness.name} has no gateway, because {why}. To put the real key in its sandbox, add "
                 f"--kbench-env {key}."
@@ -250,7 +284,7 @@ def _begin_recording(option: str, folder: Path, providers: set[str]) -> None:
         earlier = file.read_text(encoding="utf-8-sig", errors="replace").split() if file.exists() else None
         if earlier is None or not providers.issubset(earlier):
             names = providers.union(earlier or ())
-            file.write_text("".join(f"{name}\n" for name in PROVIDERS if name in names), encoding="ascii")
+            file.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
         if not os.access(folder, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:

@@ -351,11 +351,15 @@ def _refuse(exchange: Exchange, ruling: Ruling) -> None:
     exchange.reply_error(400, ruling.message, headers)
 
 
-_TARGET = re.compile(r"/(?P<provider>\w+)(?P<path>/[\w./:%@+~-]*)(?:\?(?P<query>[!-\"$-~]*))?", re.ASCII)
+_TARGET = re.compile(
+    r"/(?P<provider>[\w-]+)(?:\.(?P<token>[\w-]+))?(?P<path>/[\w./:%@+~-]*)(?:\?(?P<query>[!-\"$-~]*))?",
+    re.ASCII,
+)
 _BESIDE_GENERATING = re.compile(
     r"GET (?:/v1\w*)?/models(?:/[^/:]+)?"
     r"|POST (?:/v1\w*)?/(?:embeddings|moderations|responses/(?:compact|input_tokens)|messages/count_tokens"
     r"|models/[^/:]+:(?:countTokens|embedContent|batchEmbedContents))"
+    r"|POST /deployments/[^/]+/embeddings|GET /api/(?:tags|version)|POST /api/(?:show|embed|embeddings)"
 )
 
 
@@ -398,8 +402,9 @@ class Gateway:
 
     def _answer(self, exchange: Exchange) -> None:
         permissions = self._permissions
-        permission = next((permissions[key] for key in exchange.keys() if key in permissions), None)  # noqa: SIM118
         target = _TARGET.fullmatch(exchange.path)
+        keys = (*exchange.keys(), target["token"] if target else None)
+        permission = next((permissions[key] for key in keys if key in permissions), None)
         upstream = permission.upstreams.get(target["provider"]) if permission and target else None
         if permission and target and upstream:
             path = upstream.path_below_base(target["path"])

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_kbench.gateway.otlp.receiver import Inbox, span_inbox
-from pytest_kbench.providers.access import PROVIDERS, provider_variables
+from pytest_kbench.providers.access import known_providers, provider_variables
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
@@ -115,7 +115,7 @@ def _path_with_python(project: Path) -> str:
 def _agent_env(context: Context, overrides: Mapping[str, str]) -> dict[str, str]:
     """A scenario that names a provider's address calls it directly, so it needs the user's key, not our token."""
     env = context.agent_env()
-    for provider in PROVIDERS.values() if overrides else ():
+    for provider in known_providers(context.settings).values() if overrides else ():
         if (name := next((name for name in provider.url_variables if name in overrides), None)) in env:
             context.flag(
                 "gateway_bypassed", f"env_overrides sets {name}: those calls are not traced or capped"

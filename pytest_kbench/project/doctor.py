@@ -22,9 +22,9 @@ from pytest_kbench.project.traced_call import traced_call
 from pytest_kbench.providers.access import (
     PROVIDERS,
     direct_access,
+    known_providers,
     provider_variables,
     split_model,
-    with_keys,
 )
 from pytest_kbench.providers.scripted import ScriptedModel
 from pytest_kbench.records.errors import KbenchError, UsageError
@@ -156,7 +156,9 @@ def _run_folder() -> str:
 
 def _keys(settings: Settings) -> Finding:
     variables = provider_variables(settings)
-    names = dict.fromkeys(name for provider in PROVIDERS.values() for name in provider.key_variables)
+    names = dict.fromkeys(
+        name for provider in known_providers(settings).values() for name in provider.key_variables
+    )
     found = [
         f"{name} ({'exported' if os.environ.get(name, '').strip() else 'from .env or the ini file'})"
         for name in (*names, *filter(None, [settings.api_key_env]))
@@ -167,7 +169,8 @@ def _keys(settings: Settings) -> Finding:
 
 
 def _keyed(settings: Settings) -> list[str]:
-    return with_keys(provider_variables(settings))
+    variables, known = provider_variables(settings), known_providers(settings).values()
+    return [one.name for one in known if variables.keys() & one.key_variables or not one.needs_key]
 
 
 def _models_to_call(settings: Settings) -> list[str]:
@@ -199,24 +202,23 @@ def _scripted_call() -> str:
 
 def _call(model: str, settings: Settings) -> str:
     is_agents = model in settings.models
+    provider, name = split_model(model, known_providers(settings))
     direct_access(model, settings, flags=is_agents)  # refuses a bad name or a missing key
     flags = {"model": model, "base_url": settings.base_url, "api_key_env": settings.api_key_env}
     prices = [f"{key}={value}" for key, value in settings.options.items() if key.startswith("price.")]
+    # An agent gets such a provider only if its model names it.
+    named = {"model": model} if provider.address_in_code or not provider.needs_key else {}
+    options = {"option": prices, "provider": list(settings.providers), **(flags if is_agents else named)}
     try:
-        result = traced_call(
-            model, provider_variables(settings), {"option": prices} | (flags if is_agents else {})
-        )
+        result = traced_call(model, provider_variables(settings), options)
     except UsageError as error:
-        provider = PROVIDERS[split_model(model)[0]]
         suspects = f"{provider.key_variables[0]} and {provider.url_variables[0]}"
         raise UsageError(
             f"{error}\nCheck {suspects}, or name a model that you can use with --model."
         ) from None
     if result.usage and (cost_usd := result.usage.cost_usd) is not None:
         return f"answered and traced, for {dollars(cost_usd)}"
-    return (
-        f"answered and traced. max_cost needs its price: --kbench-option price.{split_model(model)[1]}=IN,OUT"
-    )
+    return f"answered and traced. max_cost needs its price: --kbench-option price.{name}=IN,OUT"
 
 
 def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Finding]:

@@ -8,10 +8,16 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from pytest_kbench.providers.access import PROVIDERS, find_upstream, split_model
+from pytest_kbench.providers.access import (
+    AZURE_VERSION_VARIABLES,
+    find_upstream,
+    known_providers,
+    split_model,
+)
 from pytest_kbench.providers.client import complete
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result
+from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.text import tail
 
@@ -25,7 +31,7 @@ def traced_call(model: str, variables: Mapping[str, str], options: Mapping[str, 
     scenario = {
         "id": "doctor",
         "input": model,
-        "run_command": [sys.executable, "-P", "-m", __name__],
+        "run_command": [sys.executable, "-P", "-m", __name__, json.dumps(options.get("provider", []))],
         "checks": [{"type": "max_turns", "params": {"max": 1}}],
     }
     env = {name: value for name, value in variables.items() if not name.startswith("PYTEST_")}
@@ -50,11 +56,17 @@ def traced_call(model: str, variables: Mapping[str, str], options: Mapping[str, 
     return result
 
 
-def _call(model: str) -> str:
-    name, model_name = split_model(model)
-    provider = PROVIDERS[name]
+def _call(declared: str, model: str) -> str:
+    provider, model_name = split_model(
+        model, known_providers(Settings(providers=tuple(json.loads(declared))))
+    )
     # The gateway applies the user's proxy and headers, as it does for any agent.
-    names = (*provider.key_variables, *provider.url_variables, "OPENAI_API")
+    names = (
+        *provider.key_variables,
+        *provider.url_variables,
+        *AZURE_VERSION_VARIABLES,
+        f"{provider.prefix}_API",
+    )
     upstream = find_upstream(provider, {name: os.environ[name] for name in names if name in os.environ}, None)
     if upstream is None:
         sys.exit(f"the gateway did not set {provider.key_variables[0]}.")
@@ -63,4 +75,4 @@ def _call(model: str) -> str:
 
 
 if __name__ == "__main__":
-    print(_call(sys.argv[-1]))
+    print(_call(*sys.argv[-2:]))

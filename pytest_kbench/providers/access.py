@@ -24,60 +24,148 @@ WireName = Literal["chat", "responses", "messages", "gemini"]
 class Provider:
     name: str
     prefix: str
-    """Of its variables, as in `OPENAI_API_KEY`."""
+    """Of its variables, as in `OPENAI_PROXY_URL`."""
     wire: WireName
-    default_url: str | None = None
-    other_key_variables: tuple[str, ...] = ()
-    other_url_variables: tuple[str, ...] = ()
-
-    @property
-    def key_variables(self) -> tuple[str, ...]:
-        return (f"{self.prefix}_API_KEY", *self.other_key_variables)
-
-    @property
-    def url_variables(self) -> tuple[str, ...]:
-        return (f"{self.prefix}_BASE_URL", *self.other_url_variables)
+    default_url: str | None
+    key_variables: tuple[str, ...]
+    url_variables: tuple[str, ...]
+    root_variables: tuple[str, ...] = ()
+    """Those of `url_variables` to which clients add the whole path."""
+    needs_key: bool = True
+    address_in_code: bool = False
+    """Agents often have its address in their code, where the gateway's token would be a wrong key. So they get
+    that only if the model or an address variable asks for this provider."""
+    beside_v1: str | None = None
+    """The requests, as a pattern, of an API of its own that lies beside the one under `/v1`."""
 
     def base_url(self, root: str) -> str:
-        """A server at `root`, as the provider's SDK takes it: only OpenAI's wants the API version."""
-        return f"{root}/v1" if self.wire == "chat" else root
+        """A server at `root`, as the SDK of its wire takes it: only OpenAI's wants the API version."""
+        if self.wire != "chat":
+            return root
+        return f"{root}/openai/v1" if self.name == "azure" else f"{root}/v1"
 
     def variables(self, root: str, key: str) -> dict[str, str]:
         """What points the provider's SDKs and CLIs at a server."""
-        return dict.fromkeys(self.key_variables, key) | dict.fromkeys(self.url_variables, self.base_url(root))
+        urls = {
+            name: root if name in self.root_variables else self.base_url(root) for name in self.url_variables
+        }
+        return dict.fromkeys(self.key_variables, key) | urls
+
+    def at_gateway(self, origin: str, token: str) -> str:
+        """Its root there. Clients of a server that takes no key send none, so the address holds the token."""
+        return f"{origin}/{self.name}" if self.needs_key else f"{origin}/{self.name}.{token}"
 
 
+_OPENAI_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE")
 PROVIDERS = {
     provider.name: provider
     for provider in (
-        Provider("openai", "OPENAI", "chat", "https://api.openai.com", (), ("OPENAI_API_BASE",)),
-        Provider("anthropic", "ANTHROPIC", "messages", "https://api.anthropic.com"),
+        Provider("openai", "OPENAI", "chat", "https://api.openai.com", ("OPENAI_API_KEY",), _OPENAI_URLS),
+        Provider(
+            "anthropic",
+            "ANTHROPIC",
+            "messages",
+            "https://api.anthropic.com",
+            ("ANTHROPIC_API_KEY",),
+            ("ANTHROPIC_BASE_URL",),
+        ),
         Provider(
             "gemini",
             "GEMINI",
             "gemini",
             "https://generativelanguage.googleapis.com",
-            ("GOOGLE_API_KEY",),
-            ("GOOGLE_GEMINI_BASE_URL",),
+            ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+            ("GEMINI_BASE_URL", "GOOGLE_GEMINI_BASE_URL"),
         ),
-        Provider("glm", "OPENAI", "chat", None, (), ("OPENAI_API_BASE",)),
-        Provider("minimax", "MINIMAX", "chat"),
+        Provider("glm", "OPENAI", "chat", None, ("OPENAI_API_KEY",), _OPENAI_URLS),
+        Provider("minimax", "MINIMAX", "chat", None, ("MINIMAX_API_KEY",), ("MINIMAX_BASE_URL",)),
+        Provider(
+            "azure",
+            "AZURE_OPENAI",
+            "chat",
+            None,
+            ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY"),
+            ("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
+            root_variables=("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
+            address_in_code=True,
+            beside_v1=r"/deployments/|.*[?&]api-version=\d",
+        ),
+        Provider(
+            "openrouter",
+            "OPENROUTER",
+            "chat",
+            "https://openrouter.ai/api/v1",
+            ("OPENROUTER_API_KEY",),
+            ("OPENROUTER_BASE_URL", "OPENROUTER_API_BASE"),
+            address_in_code=True,
+        ),
+        Provider(
+            "ollama",
+            "OLLAMA",
+            "chat",
+            "http://127.0.0.1:11434",
+            ("OLLAMA_API_KEY",),
+            ("OLLAMA_BASE_URL", "OLLAMA_API_BASE", "OLLAMA_HOST"),
+            root_variables=("OLLAMA_API_BASE", "OLLAMA_HOST"),
+            needs_key=False,
+            address_in_code=True,
+            beside_v1="/api/",
+        ),
     )
 }
+OWNER_OF_WIRE = {"chat": "openai", "messages": "anthropic", "gemini": "gemini"}
+AZURE_VERSION_VARIABLES = ("OPENAI_API_VERSION", "AZURE_OPENAI_API_VERSION", "AZURE_API_VERSION")
 
 
-def split_model(text: str, default_provider: str | None = None) -> tuple[str, str]:
+def known_providers(settings: Settings) -> dict[str, Provider]:
+    """Ours, and those of `--kbench-provider`."""
+    providers = dict(PROVIDERS)
+    for provider in map(_declared, settings.providers):
+        if providers.setdefault(provider.name, provider) is not provider:
+            raise UsageError(
+                f"--kbench-provider: there is a provider {provider.name} already. Choose another name, or move "
+                f"that one with {providers[provider.name].url_variables[0]}."
+            )
+    return providers
+
+
+def _declared(text: str) -> Provider:
+    name, _, value = (part.strip() for part in text.partition("="))
+    url, key, api, rest = (part.strip() for part in f"{value},,,".split(",", 3))
+    if not (re.fullmatch(r"[a-zA-Z][\w-]*", name, re.ASCII) and url) or rest.strip(","):
+        raise UsageError(
+            "--kbench-provider takes NAME=URL[,KEY_VARIABLE[,API]], such as groq=https://api.groq.com/openai/v1."
+        )
+    source, prefix = f"--kbench-provider {name}", name.upper().replace("-", "_")
+    if urlsplit(_checked_url(url, source)).password:
+        raise UsageError(
+            f"{source}: runs store this address, so give one with a password in {prefix}_BASE_URL."
+        )
+    needs_key, key = key.lower() != "none", f"{prefix}_API_KEY" if key.lower() in ("", "none") else key
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key):
+        raise UsageError(
+            f"{source}: after the address comes the name of a variable in capitals, or none. Not the key."
+        )
+    if (api := api.lower() or "openai") not in OWNER_OF_WIRE.values():
+        raise UsageError(f"{source}: unknown API {api!r}. {choices(api, OWNER_OF_WIRE.values())}")
+    urls = (f"{prefix}_BASE_URL", f"{prefix}_API_BASE")
+    return Provider(name.lower(), prefix, PROVIDERS[api].wire, url, (key,), urls, needs_key=needs_key)
+
+
+def split_model(
+    text: str, providers: Mapping[str, Provider], default: str | None = None
+) -> tuple[Provider, str]:
     """`provider/name` in its two parts. With a default, the name may come alone."""
     provider, slash, name = (part.strip() for part in text.partition("/"))
-    if provider.lower() in PROVIDERS and name:
-        return provider.lower(), name
-    if default_provider and provider and (name or not slash):
-        return default_provider, text.strip()
+    if provider.lower() in providers and name:
+        return providers[provider.lower()], name
+    if default and provider and (name or not slash):
+        return providers[default], text.strip()
     if not (provider and name):
-        raise UsageError(f"the model {text!r} must be PROVIDER/NAME, with one of {', '.join(PROVIDERS)}.")
+        raise UsageError(f"the model {text!r} must be PROVIDER/NAME, with one of {', '.join(providers)}.")
     raise UsageError(
-        f"the model {text!r} has an unknown provider. {choices(provider, PROVIDERS)} For another server that "
-        "speaks OpenAI's API, use openai/NAME with --kbench-base-url=URL."
+        f"the model {text!r} has an unknown provider. {choices(provider, providers)} For another server that "
+        "speaks OpenAI's API, use openai/NAME with --kbench-base-url=URL, or declare it with --kbench-provider."
     )
 
 
@@ -98,6 +186,8 @@ class Upstream:
     wire: WireName
     """The one that our own client speaks to it."""
     gemini_version: str = "v1beta"
+    azure_version: str | None = None
+    """With a date, our own client uses deployment URLs in place of the v1 API."""
     unversioned_url: str | None = field(default=None, repr=False)
     """The address as the user gave it, if that names no version of the API."""
     proxy: str | None = field(default=None, repr=False)
@@ -110,13 +200,15 @@ class Upstream:
             provider=self.provider.name,
             name=name,
             base_url=self.base_url,
-            api_key=self.api_key,
+            api_key=self.api_key or "none",  # SDKs refuse an empty one
             via_gateway=False,
             upstream=self,
         )
 
     def path_below_base(self, path: str) -> str:
         """An agent's path as `base_url` takes it. Clients differ on whether a base URL holds the version."""
+        if self.provider.name == "azure":
+            return re.sub(r"^(?:/(?:openai|v1)(?=/))*", "", path)
         versions = re.match(r"(?:/v1(?:beta|alpha)?(?=/))*", path)
         assert versions
         rest = path[versions.end() :]
@@ -127,6 +219,8 @@ class Upstream:
 
     def urls(self, target: str) -> list[str]:
         """Where to send a request, and where else if that is not found: a server need not have a version."""
+        if self.provider.beside_v1 and re.match(self.provider.beside_v1, target):
+            return [self.base_url.removesuffix("/v1") + target]
         url, given = self.base_url + target, self.unversioned_url
         if given and (version := re.match(r"/v1(?:beta)?(?=/)", url.removeprefix(given))):
             return [url, given + url.removeprefix(given)[version.end() :]]
@@ -135,8 +229,9 @@ class Upstream:
     def headers(self) -> dict[str, str]:
         """The key, where the provider wants it, and the user's own headers."""
         name = {"messages": "x-api-key", "gemini": "x-goog-api-key"}.get(self.wire, "authorization")
+        name = "api-key" if self.provider.name == "azure" else name
         value = f"Bearer {self.api_key}" if name == "authorization" else self.api_key
-        return {name: value, **self.extra_headers}
+        return {**({name: value} if self.api_key else {}), **self.extra_headers}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -179,27 +274,29 @@ def configured_providers(settings: Settings, variables: Mapping[str, str] | None
     if settings.replay:
         with contextlib.suppress(OSError, UnicodeDecodeError):
             names = (settings.replay / RECORDED_PROVIDERS).read_text(encoding="utf-8-sig").split()
-            return [name for name in PROVIDERS if name in names]
-    return with_keys(provider_variables(settings) if variables is None else variables)
+            return [name for name in known_providers(settings) if name in names]
+    return with_keys(settings, provider_variables(settings) if variables is None else variables)
 
 
-def with_keys(variables: Mapping[str, str]) -> list[str]:
+def with_keys(settings: Settings, variables: Mapping[str, str]) -> list[str]:
     # glm shares OpenAI's variables, so only a model's name can ask for it.
     return [
         name
-        for name, provider in PROVIDERS.items()
-        if name != "glm" and any(variable in variables for variable in provider.key_variables)
+        for name, provider in known_providers(settings).items()
+        if name != "glm"
+        and variables.keys() & provider.key_variables
+        and (variables.keys() & provider.url_variables or not provider.address_in_code)
     ]
 
 
 def direct_access(model: str, settings: Settings, *, flags: bool = True) -> ModelAccess:
     """`provider/name` with no gateway. Without `flags`, the agent's base URL and key variable do not apply."""
-    name, model_name = split_model(model)
+    provider, name = split_model(model, known_providers(settings))
     flagged = settings if flags else None
-    upstream = find_upstream(PROVIDERS[name], provider_variables(settings), flagged)
+    upstream = find_upstream(provider, provider_variables(settings), flagged)
     if upstream is None:
-        raise MissingKey(missing_key(PROVIDERS[name], model, flagged))
-    return upstream.direct(model_name)
+        raise MissingKey(missing_key(provider, model, flagged))
+    return upstream.direct(name)
 
 
 def missing_key(provider: Provider, model: str, flags: Settings | None) -> str:
@@ -213,10 +310,10 @@ def find_upstream(
 ) -> Upstream | None:
     """None if the provider has no key. `flags` wins over the variables."""
     names = (flags.api_key_env,) if flags and flags.api_key_env else provider.key_variables
-    key_name = next((name for name in names if name in variables), None)
-    if key_name is None:
+    key_name = next((name for name in names if name in variables), "")
+    if not key_name and (provider.needs_key or (flags and flags.api_key_env)):
         return None
-    if not re.fullmatch(r"[ -~]+", variables[key_name]):
+    if key_name and not re.fullmatch(r"[ -~]+", variables[key_name]):
         raise UsageError(f"{key_name} holds a line break or a character that no key has. Copy the key again.")
     urls = {name: variables.get(name) for name in provider.url_variables}
     urls = {"--kbench-base-url": flags.base_url if flags else None, **urls, "default": provider.default_url}
@@ -225,14 +322,18 @@ def find_upstream(
         raise UsageError(
             f"{provider.name} has no default address: set {provider.url_variables[0]}, or --kbench-base-url=URL."
         )
-    url = _checked_url(urls[source] or "", source).rstrip("/")
+    url = urls[source] or ""
+    url = _checked_url(_ollama_url(url) if source == "OLLAMA_HOST" else url, source).rstrip("/")
+    azure_version = next(filter(None, map(variables.get, AZURE_VERSION_VARIABLES)), "")
+    is_official = source == "default" and provider.name in PROVIDERS
     return Upstream(
         provider=provider,
         base_url=_as_sdk_takes_it(provider, url),
-        api_key=variables[key_name],
+        api_key=variables.get(key_name, ""),
         wire=client_wire(provider, variables),
         gemini_version="v1" if url.endswith("/v1") else "v1beta",
-        unversioned_url=None if source == "default" or _VERSION.search(urlsplit(url).path) else url,
+        azure_version=azure_version if provider.name == "azure" and azure_version[:1].isdigit() else None,
+        unversioned_url=None if _VERSION.search(urlsplit(url).path) or is_official else url,
         proxy=_proxy(provider, url, variables),
         extra_headers=_extra_headers(f"{provider.prefix}_EXTRA_HEADERS", variables),
         extra_body=_json_object(f"{provider.prefix}_EXTRA_BODY", variables),
@@ -241,9 +342,21 @@ def find_upstream(
 
 
 def client_wire(provider: Provider, variables: Mapping[str, str]) -> WireName:
-    if provider.name == "openai" and variables.get("OPENAI_API", "").lower() == "responses":
-        return "responses"
-    return provider.wire
+    asked = variables.get(f"{provider.prefix}_API", "").lower()
+    return (
+        "responses"
+        if asked == "responses" and provider.wire == "chat" and provider.name != "glm"
+        else provider.wire
+    )
+
+
+def _ollama_url(host: str) -> str:
+    """As Ollama reads it: the scheme and port may be left out, and the host may be the one that it binds."""
+    if "://" not in host:
+        address, slash, path = host.partition("/")
+        port = "" if re.search(r":\d+$", address) else ":11434"
+        host = "https://ollama.com" if host == "ollama.com" else f"http://{address}{port}{slash}{path}"
+    return re.sub(r"//(?:0\.0\.0\.0|\[::\])?(?=:)", "//127.0.0.1", host, count=1)
 
 
 def _checked_url(url: str, source: str, schemes: tuple[str, ...] = ("http", "https")) -> str:
@@ -257,6 +370,8 @@ def _checked_url(url: str, source: str, schemes: tuple[str, ...] = ("http", "htt
 
 
 def _as_sdk_takes_it(provider: Provider, url: str) -> str:
+    if provider.name == "azure":  # the portal shows addresses that go on to a deployment
+        return provider.base_url(re.sub(r"(?<=[^/])/openai(?:/v1|/deployments/.*)?$", "", url))
     if provider.wire != "chat":
         return re.sub(r"/v1(?:beta)?$", "", url)
     return url if _VERSION.search(urlsplit(url).path) else provider.base_url(url)

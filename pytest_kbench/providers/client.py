@@ -143,10 +143,13 @@ def _amended(
 
 
 def _upstream_of(access: ModelAccess) -> Upstream:
-    provider, address = PROVIDERS[access.provider], access.base_url.rstrip("/")
+    address = access.base_url.rstrip("/")
     if isinstance(access, UpstreamAccess):
+        if not access.via_gateway:
+            return access.upstream
         upstream = dataclasses.replace(access.upstream, base_url=address, api_key=access.api_key)
     else:
+        provider = PROVIDERS[access.provider]
         upstream = Upstream(provider=provider, base_url=address, api_key=access.api_key, wire=provider.wire)
     if access.via_gateway:  # which sees to all of these
         once = Retries(attempts=1)

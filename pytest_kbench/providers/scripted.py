@@ -113,10 +113,10 @@ class ScriptedModel:
         return variables
 
     def access(self, model: str) -> ModelAccess:
-        provider, name = split_model(model)
-        base_url = PROVIDERS[provider].base_url(self.url)
+        provider, name = split_model(model, PROVIDERS)
+        base_url = provider.base_url(self.url)
         return ModelAccess(
-            provider=provider, name=name, base_url=base_url, api_key=self.key, via_gateway=False
+            provider=provider.name, name=name, base_url=base_url, api_key=self.key, via_gateway=False
         )
 
     def _answer(self, exchange: Exchange) -> None:

@@ -29,6 +29,8 @@ class Settings:
     dataset: str | None = None
     harnesses: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    providers: tuple[str, ...] = ()
+    """Those that the project declares, each as `NAME=URL[,KEY_VARIABLE[,API]]`."""
     base_url: str | None = None
     api_key_env: str | None = None
     config_mode: Literal["inherit", "isolated"] | None = None

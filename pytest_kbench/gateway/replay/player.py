@@ -28,7 +28,7 @@ from pytest_kbench.gateway.replay.recording import (
 )
 from pytest_kbench.providers.failures import http_failure
 from pytest_kbench.providers.transport import Response
-from pytest_kbench.providers.wires import server_events
+from pytest_kbench.providers.wires import is_ollamas_own, server_events
 from pytest_kbench.records.errors import UsageError
 
 _SHOWN = 160
@@ -119,7 +119,9 @@ class Replayer:
         """The recorded model spoke of the recorded run's folders and ids, so this run's take their place."""
         folders = {word: path for path, word in self._file.folders.items()}
         events, body = replaced(replaced([reply.events, reply.body], self._renamed), folders)
-        if events is not None:
+        if events is not None and is_ollamas_own(call.path):
+            data = "".join(f"{json.dumps(event)}\n" for event in events).encode()
+        elif events is not None:
             data = b"".join(server_events(events)) + b"data: [DONE]\n\n" * (call.wire == "chat")
         else:
             data = json.dumps(body).encode() if reply.base64 is None else base64.b64decode(reply.base64)

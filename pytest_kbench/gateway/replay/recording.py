@@ -101,8 +101,10 @@ def describe(call: ModelCall, clean: Callable[[str], str], mask: Mask) -> Stored
     fields = (call.fields or {}) if call.wire else {}
     if call.role != AGENT:  # the judge's prompt says the same, and earlier recordings have only that
         fields = without_schema(fields)
+    # Azure's deployment is the model, and whether the path names it depends on a variable that a replay may lack.
+    path = re.sub(r"^/deployments/[^/]+(?=/chat/)", "", call.path)
     return StoredRequest(
-        route=f"{call.method} {call.upstream.provider.name}{call.path}",
+        route=f"{call.method} {call.upstream.provider.name}{path}",
         model=call.model,
         stream=call.stream,
         settings={key: clean(json.dumps(fields[key], sort_keys=True)) for key in _SETTINGS if key in fields},

@@ -26,7 +26,8 @@ from pytest_kbench.records.outcome import Usage
 
 EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _ROUTE = re.compile(
-    r"(?:/v1\w*)?(?:/openai)?/(?:(?P<chat>chat/completions)|(?P<responses>responses)|(?P<messages>messages)"
+    r"(?:/v1\w*)?(?:/openai(?:/v1)?)?/(?:(?P<chat>(?:deployments/[^/]+/)?chat/completions|api/(?:chat|generate))"
+    r"|(?P<responses>responses)|(?P<messages>messages)"
     r"|(?P<gemini>(?:models|tunedModels)/[^:]+:(?:streamG|g)enerateContent))"
 )
 
@@ -64,7 +65,14 @@ def model_and_stream(path: str, body: Json) -> tuple[str, bool]:
     """The model that a request names, and whether it asks for a stream."""
     if match := re.search(r"odels/([^:]+):(stream)?", unquote(path)):
         return match[1], bool(match[2])
-    return str(body.get("model") or ""), body.get("stream") is True
+    deployment = re.search(r"/deployments/([^/]+)/", unquote(path))
+    model = deployment[1] if deployment else str(body.get("model") or "")
+    return model, body.get("stream", is_ollamas_own(path)) is True
+
+
+def is_ollamas_own(path: str) -> bool:
+    """That API streams unless told not to, in lines of JSON, and always counts the tokens."""
+    return path in ("/api/chat", "/api/generate")
 
 
 def event_data(event: bytes) -> bytes:
@@ -72,8 +80,10 @@ def event_data(event: bytes) -> bytes:
 
 
 def payloads_of(body: bytes) -> list[Json]:
-    """The JSON objects of a reply: one, those of an array, or those of server-sent events."""
+    """The JSON objects of a reply: one, those of an array, one on each line, or those of server-sent events."""
     pieces = [body] if body.lstrip()[:1] in (b"{", b"[") else map(event_data, EVENT_END.split(body))
+    if re.match(rb"\{.*\}\r?\n\{", body):
+        pieces = body.splitlines()
     found: list[Any] = []
     for piece in pieces:
         with contextlib.suppress(ValueError, RecursionError):  # `[DONE]`, a comment, or half an event

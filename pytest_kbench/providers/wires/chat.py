@@ -1,9 +1,10 @@
-"""OpenAI Chat Completions, which most other servers speak too."""
+"""OpenAI Chat Completions, which most other servers speak too, and Ollama's own variant of it."""
 
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from pytest_kbench.providers.failures import error_in_reply
 from pytest_kbench.providers.forms import forms_at, meaning_of
@@ -48,6 +49,11 @@ def write_request(request: CompletionRequest) -> tuple[str, Json]:
         response_format=request.schema and {"type": "json_schema", "json_schema": schema},
         **{"max_completion_tokens" if has_new_name else "max_tokens": request.max_tokens},
     )
+    if version := request.upstream.azure_version:
+        return (
+            f"/deployments/{quote(request.model, safe='')}/chat/completions?api-version={quote(version)}",
+            body,
+        )
     return "/chat/completions", body
 
 
@@ -59,7 +65,7 @@ def read_request(body: Json) -> Prompt:
             text_of(message.get("content")),
             chat_calls(message),
             message.get("tool_call_id"),
-            message.get("name"),
+            message.get("name") or message.get("tool_name"),
         )
         for message in body["messages"]
     ]
@@ -90,6 +96,7 @@ def write_reply(answer: ModelReply, id: str) -> tuple[Json, list[Json]]:
 
 
 def read_reply(payloads: list[Json]) -> ModelReply:
+    payloads = [_from_ollama(payload) if "done" in payload else payload for payload in payloads]
     choices = [c for payload in payloads for c in payload.get("choices") or () if not c.get("index")]
     # A content filter's notes come with neither a message nor a delta.
     whole = next((c["message"] for c in choices if c.get("message") and not c.get("delta")), None)
@@ -121,6 +128,19 @@ def read_reply(payloads: list[Json]) -> ModelReply:
         native=native,
         failure=None if whole or reasons else CUT,
     )
+
+
+def _from_ollama(line: Json) -> Json:
+    """One of `/api/chat` or `/api/generate`, as a chunk."""
+    said = line.get("message") or {"content": line.get("response"), "thinking": line.get("thinking")}
+    delta = {**said, "reasoning": said.get("thinking")}
+    finish = (line.get("done_reason") or "stop") if line["done"] else None
+    usage = given(prompt_tokens=line.get("prompt_eval_count"), completion_tokens=line.get("eval_count"))
+    return {
+        "model": line.get("model"),
+        "choices": [{"delta": delta, "finish_reason": finish}],
+        "usage": usage,
+    }
 
 
 def _finish_reasons(choice: Json) -> list[Any]:
