@@ -42,6 +42,7 @@ def test_a_task_in_each_wire_format(project, model):
     assert result["usage"]["outputTokens"] == server.billed.output_tokens
 
 
+@pytest.mark.slow
 def test_what_models_and_their_servers_do(project):
     def only_responses(status):
         refusal = Fault(

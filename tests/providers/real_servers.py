@@ -93,8 +93,8 @@ def servers(tmp_path_factory):
             yield {"llama.cpp": llama, "litellm": proxy}
 
 
-def keyed(url, key=KEY):
-    return {"OPENAI_API_KEY": key, "OPENAI_BASE_URL": url, **QUICK_RETRIES}
+def keyed(url):
+    return {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": url, **QUICK_RETRIES}
 
 
 def ask(project, id, question, *checks, **keys):
@@ -158,8 +158,9 @@ def test_a_spent_budget_and_a_wrong_key_are_not_the_agents_fault(project, server
 def test_a_cloud_behind_the_proxy(project, servers, cloud):
     ask(project, "shell", "Use the shell.", says("42"), criteria="It gives the number.")
     ask(project, "overflow", "Too long.")
-    options = [f"--kbench-model=openai/{cloud}", f"--kbench-option=judge.model=openai/{cloud}"]
-    done = project.pytest(*RUN, *BUILTIN, *options, env=keyed(servers["litellm"]))
+    options = [f"--kbench-model=litellm/{cloud}", f"--kbench-option=judge.model=litellm/{cloud}"]
+    options.append(f"--kbench-provider=litellm={servers['litellm']}")
+    done = project.pytest(*RUN, *BUILTIN, *options, env={"LITELLM_API_KEY": KEY, **QUICK_RETRIES})
     assert endings(project) == {"shell": ("ok", None), "overflow": ("agent_error", "context_overflow")}, done
     result = project.results()["shell"]
     assert (result["toolCalls"], result["judge"]["verdict"]) == ({"bash": 1}, "pass")

@@ -19,6 +19,7 @@ from pytest_kbench.records.outcome import Usage
 from pytest_kbench.records.settings import Settings
 from tests.support.gateway import QUICK_RETRIES, everything_in, trace_of
 from tests.support.scenarios import RUN, says, scenario, verdict
+from tests.support.toy import toy_project
 
 KEY = "the-real-key-0123456789"
 BEARER = {"authorization": f"Bearer {KEY}"}
@@ -250,23 +251,37 @@ def test_a_runner_on_the_official_clients_is_traced_judged_and_replayed(project,
     assert project.statuses("again") == {"a": "ok"}, done
 
 
+SIMULATED = """
+from pytest_kbench.providers.client import complete
+
+class Simulated(Toy):
+    def run(self, trial):
+        access = trial.helper_model("simulator", os.environ["SIMULATOR"])
+        assert complete(access, [{"role": "user", "content": "Hi."}], timeout_s=60).text == "hello"
+        return super().run(trial)
+
+Toy = Simulated
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RULES)
-def test_builtin_and_the_simulator(project, name):
+def test_builtin_and_a_simulator(project, name):
     options = [
-        *("--kbench-benchmark=tau", "--kbench-limit=1", "--kbench-option=tau.max_steps=1"),
+        *toy_project(project, ["a"], SIMULATED),
         "--kbench-harness=builtin",
+        f"--kbench-model={name}/m",
     ]
-    options += [f"--kbench-model={name}/m", f"--kbench-option=tau.user_model={name}/m"]
+    simulator = {"SIMULATOR": f"{name}/m"}
     with stand_in(name) as (url, seen):
         env, providers = configured(name, url)
         options += [f"--kbench-provider={line}" for line in providers]
-        env |= {"OPENAI_API_VERSION": "2024-10-21"} | QUICK_RETRIES
+        env |= {"OPENAI_API_VERSION": "2024-10-21"} | simulator | QUICK_RETRIES
         done = project.pytest(*options, "--kbench-run-dir=run", "--kbench-record=recording", env=env)
-    [result] = project.results().values()
-    assert (result["status"], result["modelCalls"], len(seen)) == ("unresolved", 1, 3), done
-    done = project.pytest(*options, "--kbench-run-dir=again", "--kbench-replay=recording")
-    assert project.statuses("again") == project.statuses(), done
+    result = project.results()["a"]
+    assert (result.get("finalText"), result.get("modelCalls"), len(seen)) == ("hello", 1, 2), done
+    done = project.pytest(*options, "--kbench-run-dir=again", "--kbench-replay=recording", env=simulator)
+    assert project.results("again")["a"].get("finalText") == "hello", done
 
 
 @pytest.mark.slow
