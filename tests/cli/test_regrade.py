@@ -49,6 +49,20 @@ def test_regrade_grades_the_stored_patches_and_keeps_the_agents_facts(project, t
     assert (summary["passed"], summary["scored"], summary["benchmarkResult"]["resolved"]) == (3, 5, 3)
 
 
+@pytest.mark.slow
+def test_a_regrade_of_a_masked_patch_is_flagged(project):
+    project.write(".env", "POSTGRES_PASSWORD=postgres\nDB=mysql://shop:madeup1234567@db\n")
+    # The first release stored the last of these, with no flag.
+    notes = {"word": "postgres", "secret": "madeup1234567", "earlier": "[redacted]"}
+    run_scripts(project, {id: f"{FIX}; echo '{note}' >note" for id, note in notes.items()})
+    assert project.kbench("regrade", "run", "--run-dir=again").code == 0
+    for run, flagged in (("run", {"secret"}), ("again", {"secret", "earlier"})):
+        results = project.results(run)
+        assert "+postgres" in results["word"]["patch"] and "+[redacted]" in results["secret"]["patch"]
+        flags = {(id, flag["kind"]) for id, result in results.items() for flag in result["integrity"]}
+        assert flags == {(id, "secret_masked") for id in flagged}
+
+
 def test_regrade_keeps_attempts_and_the_oracles_label_and_never_overwrites(project):
     options = ("--kbench-limit=1", "--kbench-attempts=2", "--kbench-sandbox=local", "--kbench-run-dir=run")
     project.pytest("--kbench-benchmark=swe", *options)

@@ -41,6 +41,7 @@ from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.patches import changes, to_text, without_packed_secrets
 from pytest_kbench.system.scratch import scratch_folder
+from pytest_kbench.system.secrets import MASK
 
 
 def write_predictions(run: RunInfo, results: Iterable[Result], folder: Path) -> dict[str, Any]:
@@ -173,7 +174,12 @@ class Swe(Benchmark):
         was_empty = "emptyPatch" in (before.benchmark_result or {})
         if before.agent_status not in SCORED or not (file or before.patch or was_empty):
             return None
-        return self.run(trial, to_text(file.read_bytes()) if file else before.patch or "")
+        patch = to_text(file.read_bytes()) if file else before.patch or ""
+        if MASK in patch and all(flag.kind != "secret_masked" for flag in before.integrity):
+            trial.flag(
+                "secret_masked", f"the stored patch holds {MASK}, perhaps in place of what the agent wrote"
+            )
+        return self.run(trial, patch)
 
     def finish(self, run: RunInfo, results: Iterable[Result], folder: Path) -> Mapping[str, Any]:
         return write_predictions(run, results, folder)
