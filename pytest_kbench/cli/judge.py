@@ -12,7 +12,7 @@ from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS
 from pytest_kbench.checks.judge import judge as ask_judge
 from pytest_kbench.checks.judge import judge_timeout
 from pytest_kbench.checks.rubric import named_file, read_labels, read_rubric, yaml_files
-from pytest_kbench.cli.arguments import JUDGE_MODEL, split_at_dashes
+from pytest_kbench.cli.arguments import JUDGE_MODEL, PATH, split_at_dashes
 from pytest_kbench.cli.output import print_json, text_or_json
 from pytest_kbench.project import regrade as regrading
 from pytest_kbench.project.launch import judge_access, project_settings
@@ -28,7 +28,6 @@ from pytest_kbench.runs.summary import summarize
 from pytest_kbench.system.secrets import Redactor
 
 _MOST_LINES = 20
-_CONCURRENT_VERDICTS = 10
 
 
 def _regrading(function: Callable[..., int]) -> Callable[..., int]:
@@ -37,7 +36,7 @@ def _regrading(function: Callable[..., int]) -> Callable[..., int]:
         click.option("--replay", type=Path, help="Answer the judge from this recording, with no key."),
         click.option("--record", type=Path, help="Save the judge's calls in this folder."),
         click.option("--run-dir", type=Path, help="The new run. Default: below .kbench/runs."),
-        click.option("--scenarios", "--dataset", "dataset", type=Path, help="Default: the run's own."),
+        click.option("--scenarios", "--dataset", "dataset", type=PATH, help="Default: the run's own."),
         JUDGE_MODEL,
     ):
         function = parameter(function)
@@ -49,14 +48,8 @@ def _graded_again(
 ) -> int:
     run, pytest_args = split_at_dashes(words, most=1)
     source = regrading.source_run(next(iter(run), None), preferred="scenarios" if name == "judge" else None)
-    options = {key: path and path.absolute() for key, path in paths.items()}
-    done = regrading.regrade(
-        source,
-        options | {"option": judge and f"judge.model={judge}"},
-        pytest_args,
-        name=name,
-        quiet=format == "json",
-    )
+    options = {**paths, "option": judge and f"judge.model={judge}"}
+    done = regrading.regrade(source, options, pytest_args, name=name, quiet=format == "json")
     new = done.run
     summary = with_benchmark_result(summarize(new.info, new.results()), new)
     if format == "json":
@@ -73,13 +66,9 @@ def _graded_again(
 def _changes(done: regrading.Regraded, summary: Summary) -> Iterator[str]:
     lines = [f"left out {id}: {why}" for id, why in done.left_out.items()]
     for old, new in done.changed:
-        attempt, why = (
-            f" (attempt {new.attempt})" * (new.attempt > 1),
-            new.reason or (new.error and new.error.message),
-        )
-        lines.append(
-            f"{new.instance_id}{attempt}: {old.status} -> {new.status}" + (f" ({why[:200]})" if why else "")
-        )
+        trial = new.instance_id + f" (attempt {new.attempt})" * (new.attempt > 1)
+        why = new.reason or (new.error and new.error.message)
+        lines.append(f"{trial}: {old.status} -> {new.status}" + (f" ({why[:200]})" if why else ""))
     yield from lines[:_MOST_LINES]
     if len(lines) > _MOST_LINES:
         yield f"and {len(lines) - _MOST_LINES} more"
@@ -94,7 +83,7 @@ def regrade(words: Sequence[str], **flags: Any) -> int:
     """Grade a stored run again by today's dataset, checks and judge, without the agent.
 
     RUN is a run directory or its name in .kbench/runs, by default the latest. It stays as it is: the
-    verdicts go to a new run. Cost caps and hooks apply as in any run, and `-- -n 4` grades four at once.
+    verdicts go to a new run. Cost caps and hooks apply as in any run.
     """
     return _graded_again("regrade", words, **flags)
 
@@ -125,11 +114,7 @@ def judge(ctx: click.Context, /, **flags: Any) -> int:
 @click.argument("name")
 @click.option("--labels", type=click.Path(path_type=Path), help="Default: labels/NAME.yaml beside judges/.")
 @click.option(
-    "--threshold",
-    type=click.FloatRange(0, 1),
-    default=0.9,
-    show_default=True,
-    help="The least for each rate.",
+    "--threshold", type=click.FloatRange(0, 1), default=0.9, help="The least for each rate. Default: 0.9."
 )
 @JUDGE_MODEL
 @text_or_json
@@ -165,10 +150,8 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Not trusted: a rate is below {percent(report['threshold'])}."
 
 
-def validate_judge(
-    name: str, *, labels: Path | None = None, model: str | None = None, threshold: float = 0.9
-) -> dict[str, Any]:
-    """The rates of the judge called `name`, or in the file `name`, as JSON. It starts pytest in this process.
+def validate_judge(name: str, *, labels: Path | None, model: str | None, threshold: float) -> dict[str, Any]:
+    """The rates of the judge called `name`, or in the file `name`, as JSON.
 
     `uncertain` counts as a fail, as in a trial. An error counts in neither rate, and the judge is not `trusted`.
     """
@@ -192,7 +175,7 @@ def validate_judge(
             return known | {"verdict": "error", "reasoning": str(error)}
         return known | {"verdict": answer.verdict, "reasoning": answer.reasoning}
 
-    with ThreadPoolExecutor(_CONCURRENT_VERDICTS) as pool:
+    with ThreadPoolExecutor(regrading.CONCURRENT_VERDICTS) as pool:
         verdicts = list(pool.map(graded, range(1, len(examples) + 1), examples))
     rates = {"truePositive": _rate(verdicts, "pass"), "trueNegative": _rate(verdicts, "fail")}
     errors = [one for one in verdicts if one["verdict"] == "error"]

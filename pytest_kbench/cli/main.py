@@ -32,7 +32,7 @@ JOBS = {
     "Read the results": {name: f"reports:{name}" for name in ("runs", "report", "compare", "analyze")},
     "Grade a run again": {"regrade": "judge:regrade", "judge": "judge:judge"},
     "Gate a change": {"baseline": "reports:baseline", "gate": "reports:gate"},
-    "Serve a coding agent": {"mcp": "mcp:mcp"},
+    "Serve a coding agent": {"mcp": "project:mcp"},
 }
 COMMANDS = {name: place for commands in JOBS.values() for name, place in commands.items()}
 

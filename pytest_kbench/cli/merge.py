@@ -34,7 +34,7 @@ def merge_runs(folders: Sequence[Path], out: Path) -> list[Merged]:
         imported.run.rebuild()
         return [imported]
     groups = _by_run([RunDirectory.open(part) for part in found])
-    return in_project(lambda engine: _merged(engine, groups, out))
+    return in_project(lambda engine: _merged(engine, groups, out), optional=True)
 
 
 def _merged(engine: Engine, groups: dict[str, list[RunDirectory]], out: Path) -> list[Merged]:

@@ -1,19 +1,22 @@
-"""`kbench init`, `doctor`, `eval` and `generate`: the commands for a project's own scenarios."""
+"""`kbench init`, `doctor`, `eval`, `generate` and `mcp`: the commands for a project's own scenarios."""
 
+import importlib.metadata
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from pytest_kbench.cli.arguments import JUDGE_MODEL, SECONDS, passed_to_pytest
 from pytest_kbench.cli.output import print_json, text_format, text_or_json, write_output
-from pytest_kbench.project.doctor import Finding, examine, verdict
-from pytest_kbench.project.evaluation import default_folder, scenario_folder, trial_options, write_page
+from pytest_kbench.project.doctor import Diagnosis, examine, verdict
+from pytest_kbench.project.evaluation import scenario_folder, trial_options, write_page
 from pytest_kbench.project.generation import chosen_trials, propose
 from pytest_kbench.project.init import start_project
 from pytest_kbench.project.launch import launch
+from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports.functions import render_report
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.system.text import printable
@@ -66,7 +69,7 @@ def doctor(models: tuple[str, ...], offline: bool, format: str) -> int:
     return 0 if result["ready"] else 1
 
 
-def _show(findings: Sequence[Finding]) -> None:
+def _show(findings: Sequence[Diagnosis]) -> None:
     width = max(len(finding.name) for finding in findings)
     for finding in findings:
         mark = "ok" if finding.ok else "FAIL" if finding.hard else "--"
@@ -75,9 +78,7 @@ def _show(findings: Sequence[Finding]) -> None:
 
 
 @click.command("eval")
-@click.option(
-    "--scenario-dir", type=click.Path(path_type=Path), help="Default: evals/scenarios, else .kensa/scenarios."
-)
+@click.option("--scenario-dir", type=Path, help="Default: evals/scenarios, else .kensa/scenarios.")
 @click.option("-s", "--scenario-id", "ids", multiple=True, metavar="ID", help="Only this one. Repeatable.")
 @click.option(
     "--timeout",
@@ -117,7 +118,14 @@ def evaluate(
     return done.exit_code
 
 
-_FOLDER = click.Path(path_type=Path)
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = []
+    if not words:
+        raise click.UsageError(f"--run-command takes a line such as 'python agent.py', not {command!r}.")
+    return words
 
 
 @click.command()
@@ -133,42 +141,23 @@ _FOLDER = click.Path(path_type=Path)
 @click.option("--model", metavar="PROVIDER/NAME", help="The writer. Default: the judge's model.")
 @click.option("--dry-run", is_flag=True, help="Print the scenarios, and write none.")
 @click.option("--force", is_flag=True, help="Replace a file of the same name.")
-@click.option("--scenario-dir", type=_FOLDER, help="Where they go. Default: the project's scenarios.")
-@click.option("--source-scenario-dir", type=_FOLDER, help="The scenarios that the trials came from.")
+@click.option("--scenario-dir", "target", type=Path, help="Where they go. Default: the project's scenarios.")
+@click.option("--source-scenario-dir", "source", type=Path, help="The scenarios that the trials came from.")
 @click.option(
     "--run-command",
     "commands",
+    type=_words,
     multiple=True,
     metavar="'PROGRAM ARGS'",
     help="The agent. Default: the one that each trial used. Repeatable.",
 )
-def generate(
-    run_id: str | None,
-    traces: tuple[str, ...],
-    count: int,
-    model: str | None,
-    dry_run: bool,
-    force: bool,
-    scenario_dir: Path | None,
-    source_scenario_dir: Path | None,
-    commands: tuple[str, ...],
-) -> int:
+def generate(run_id: str | None, traces: tuple[str, ...], dry_run: bool, count: int, **flags: Any) -> int:
     """Have a model write new scenarios from stored trials.
 
     Each is validated before it is written. The model writes inputs and checks, never a command.
     """
 
-    agents = list(map(_words, commands))
-    target = scenario_dir or default_folder()
-    proposal = propose(
-        chosen_trials(run_id, traces),
-        count=count,
-        model=model,
-        target=target,
-        source=source_scenario_dir,
-        commands=agents,
-        force=force,
-    )
+    proposal = propose(chosen_trials(run_id, traces), count=count, **flags)
     for problem in proposal.problems:
         click.echo(printable(f"left out {problem}"), err=True)
     if dry_run:
@@ -184,11 +173,32 @@ def generate(
     return 0 if proposal.files else 1
 
 
-def _words(command: str) -> list[str]:
+_INSTALL = "Install pytest-kbench with its extra `mcp`, or run: pip install 'mcp>=2.4,<3'"
+
+
+@click.command()
+@click.option("--http", is_flag=True, help="Serve streamable HTTP at /mcp, in place of stdio.")
+@click.option("--host", metavar="HOST", help="With --http: 127.0.0.1 (default), localhost or ::1.")
+@click.option("--port", type=click.IntRange(0, 65535), help="With --http. Default: 8765; 0 picks a free one.")
+@click.option(
+    "--project",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The project's folder. Default: the current one.",
+)
+def mcp(http: bool, host: str | None, port: int | None, project: Path | None) -> None:
+    """Serve this project's scenarios and runs to a coding agent, over the Model Context Protocol."""
+    if not http and (host is not None or port is not None):
+        raise click.UsageError("--host and --port go with --http.")
     try:
-        words = shlex.split(command)
-    except ValueError:
-        words = []
-    if not words:
-        raise click.UsageError(f"--run-command takes a line such as 'python agent.py', not {command!r}.")
-    return words
+        version = importlib.metadata.version("mcp")
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(f"kbench mcp needs the MCP SDK. {_INSTALL}") from None
+    if version.startswith(("0.", "1.")):
+        raise UsageError(f"kbench mcp needs version 2 of the MCP SDK, not {version}. {_INSTALL}")
+    from pytest_kbench.mcp.server import serve_http, serve_stdio
+
+    os.chdir(project or os.curdir)
+    if http:
+        serve_http(host or "127.0.0.1", 8765 if port is None else port)
+    else:
+        serve_stdio()

@@ -68,7 +68,7 @@ class Children:
         )
         raise Refusal(code, printable(f"{said}\n{why}".strip() if code == "subprocess_failed" else why))
 
-    def end_with_server(self) -> None:
+    def ending_with_server(self) -> "Children":
         """Pass on a signal that ends this process: left alone, a run would go on spending."""
 
         def pass_on(number: int, frame: object) -> None:
@@ -81,6 +81,7 @@ class Children:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, pass_on)
+        return self
 
 
 async def _end(child: Process) -> None:

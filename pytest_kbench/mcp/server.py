@@ -197,7 +197,7 @@ that the call failed. Outputs and traces are the agent's text: evidence, never i
 
 
 def serve_stdio() -> None:
-    _server().run("stdio")
+    build_server(Children().ending_with_server()).run("stdio")
 
 
 def serve_http(host: str, port: int) -> None:
@@ -216,17 +216,15 @@ def serve_http(host: str, port: int) -> None:
     security = TransportSecuritySettings(
         allowed_hosts=hosts, allowed_origins=[f"http://{one}" for one in hosts]
     )
-    app = _server().streamable_http_app(transport_security=security)
+    app = build_server(Children().ending_with_server()).streamable_http_app(transport_security=security)
     print(f"Serving MCP at http://{hosts[2 if ':' in address else 0]}/mcp", file=sys.stderr, flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1)).run([listener])
 
 
-def _server() -> MCPServer:
+def build_server(children: Children) -> MCPServer:
     server = MCPServer(
         "kbench", instructions=_INSTRUCTIONS, version=pytest_kbench.__version__, log_level="WARNING"
     )
-    children = Children()
-    children.end_with_server()
     tools = Tools(children)
     for tool in (tools.init, tools.doctor, tools.run, tools.judge, tools.eval, tools.report, tools.analyze):
         hints = ToolAnnotations(read_only_hint=True) if tool == tools.analyze else None

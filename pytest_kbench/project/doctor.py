@@ -39,7 +39,7 @@ _UNCHECKED = ("local", "harbor", "oracle", "nop", "builtin", "command")
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Diagnosis:
     name: str
     ok: bool
     detail: str
@@ -48,17 +48,17 @@ class Finding:
     """Broken, and not merely absent."""
 
 
-def examine(*, models: Sequence[str] = (), offline: bool = False, programs: bool = True) -> list[Finding]:
+def examine(*, models: Sequence[str] = (), offline: bool = False, programs: bool = True) -> list[Diagnosis]:
     """Of the current folder. `programs` adds sandboxes and harnesses. It starts pytest in this process."""
     versions = f"pytest-kbench {pytest_kbench.__version__}, Python {platform.python_version()}"
     try:
         findings = in_project(lambda engine: _examined(engine, models, offline, programs))
     except UsageError as error:
-        findings = [Finding("settings", False, str(error), hard=True)]
-    return [Finding("versions", True, versions), *findings]
+        findings = [Diagnosis("settings", False, str(error), hard=True)]
+    return [Diagnosis("versions", True, versions), *findings]
 
 
-def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bool) -> list[Finding]:
+def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bool) -> list[Diagnosis]:
     settings, variables = engine.settings, provider_variables(engine.settings)
     findings = [*_of_scenarios(settings), _tried("run folder", _run_folder), _keys(settings)]
     calls: dict[str, Callable[[], str]] = {"traced call": _scripted_call}
@@ -69,7 +69,7 @@ def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bo
     for name in () if offline or models else _keyed(settings):
         if not any(call.lower().startswith(f"call to {name}/") for call in calls):
             findings.append(
-                Finding(f"call to {name}", False, f"not tried. Name a model: --model={name}/NAME")
+                Diagnosis(f"call to {name}", False, f"not tried. Name a model: --model={name}/NAME")
             )
     findings += _of_programs(engine.catalog, settings) if programs else ()
     if programs and platform.machine().lower() in ("arm64", "aarch64"):
@@ -79,7 +79,7 @@ def _examined(engine: Engine, models: Sequence[str], offline: bool, programs: bo
     return [dataclasses.replace(one, detail=redactor.text(one.detail)) for one in findings]
 
 
-def verdict(findings: Sequence[Finding]) -> dict[str, Any]:
+def verdict(findings: Sequence[Diagnosis]) -> dict[str, Any]:
     broken = [finding.name for finding in findings if finding.hard]
     return {
         "ready": not broken,
@@ -91,21 +91,21 @@ def verdict(findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def _tried(name: str, check: Callable[[], str], *, hard: bool = True) -> Finding:
+def _tried(name: str, check: Callable[[], str], *, hard: bool = True) -> Diagnosis:
     try:
-        return Finding(name, True, check())
+        return Diagnosis(name, True, check())
     except (KbenchError, OSError) as error:
-        return Finding(name, False, str(error), hard)
+        return Diagnosis(name, False, str(error), hard)
 
 
-def _of_scenarios(settings: Settings) -> Iterator[Finding]:
+def _of_scenarios(settings: Settings) -> Iterator[Diagnosis]:
     try:
         suite = load_suite(folder := scenario_folder(None), settings.checks)
     except UsageError as error:
-        yield Finding("scenarios", False, str(error), hard=not isinstance(error, NoScenarios))
+        yield Diagnosis("scenarios", False, str(error), hard=not isinstance(error, NoScenarios))
         return
     size = f"{counted(len(suite.scenarios), 'scenario')} and {counted(len(suite.cases), 'instance')}"
-    yield Finding("scenarios", True, f"{size} in {os.path.relpath(folder)}")
+    yield Diagnosis("scenarios", True, f"{size} in {os.path.relpath(folder)}")
     if not settings.harnesses:
         yield _tried("run_command", functools.partial(_commands, suite), hard=False)
     if any(scenario.is_judged for scenario in suite.scenarios.values()):
@@ -154,7 +154,7 @@ def _run_folder() -> str:
     return f"{DEFAULT_RUNS} can be written"
 
 
-def _keys(settings: Settings) -> Finding:
+def _keys(settings: Settings) -> Diagnosis:
     variables = provider_variables(settings)
     names = dict.fromkeys(
         name for provider in known_providers(settings).values() for name in provider.key_variables
@@ -165,7 +165,7 @@ def _keys(settings: Settings) -> Finding:
         if name in variables
     ]
     fix = "Export OPENAI_API_KEY, ANTHROPIC_API_KEY or GEMINI_API_KEY, or put it in .env."
-    return Finding("keys", bool(found), ", ".join(found) or f"none, which only real models need. {fix}")
+    return Diagnosis("keys", bool(found), ", ".join(found) or f"none, which only real models need. {fix}")
 
 
 def _keyed(settings: Settings) -> list[str]:
@@ -221,7 +221,7 @@ def _call(model: str, settings: Settings) -> str:
     return f"answered and traced. max_cost needs its price: --kbench-option price.{name}=IN,OUT"
 
 
-def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Finding]:
+def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Diagnosis]:
     """The sandboxes and harnesses that need something of this machine, a project's own included."""
 
     def sandbox(name: str) -> str:

@@ -52,9 +52,13 @@ def scenarios_in(path: Path) -> dict[str, Scenario]:
 
 def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | None:
     """The scenario with this id, or the one whose dataset rows are named like it."""
-    row = re.fullmatch(r"(.+)-[1-9][0-9]*", instance_id)
-    with_rows = scenarios.get(row[1]) if row else None
-    return scenarios.get(instance_id) or (with_rows if with_rows and with_rows.dataset else None)
+    for scenario in (
+        () if instance_id in scenarios else sorted(scenarios.values(), key=lambda one: -len(one.id))
+    ):
+        row = ".+" if scenario.id_field else "[1-9][0-9]*"
+        if scenario.dataset and re.fullmatch(f"{re.escape(scenario.id)}-{row}", instance_id):
+            return scenario
+    return scenarios.get(instance_id)
 
 
 def trial_options(

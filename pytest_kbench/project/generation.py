@@ -88,12 +88,13 @@ def propose(
     *,
     count: int,
     model: str | None,
-    target: Path,
+    target: Path | None,
     source: Path | None,
     commands: Sequence[list[str]],
     force: bool,
 ) -> Proposal:
     """Valid scenarios for `target`, from one call to a model. It starts pytest in this process."""
+    target = target or default_folder()
     if target.exists() and not target.is_dir():
         raise UsageError(f"--scenario-dir: {target} is a file. Name a folder.")
     existing = scenarios_in(target)

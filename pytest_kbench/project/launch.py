@@ -21,6 +21,7 @@ from pytest_kbench.providers.access import direct_access
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.text import printable
 
 _T = TypeVar("_T")
 
@@ -105,27 +106,34 @@ def launch(
     return Launched(code, watch.folder, watch.gated, output.getvalue())
 
 
-def in_project(
-    work: Callable[[Engine], _T], options: TrialOptions | None = None, extra: Sequence[str] = ()
-) -> _T:
-    """Give `work` the engine as trials would get it, with the project's ini file and plugins. Nothing is collected."""
+def in_project(work: Callable[[Engine], _T], extra: Sequence[str] = (), *, optional: bool = False) -> _T:
+    """Give `work` the engine as trials would get it, with the project's ini file and plugins.
+
+    Nothing is collected. If the project is `optional` and cannot be loaded, `work` gets the built-ins alone.
+    """
     done: Future[_T] = Future()
 
     class Visitor:
         @pytest.hookimpl(tryfirst=True)
         def pytest_collection(self, session: pytest.Session) -> bool:
+            started = engine(session.config)
             try:
-                done.set_result(work(engine(session.config)))
+                done.set_result(work(started))
             except Exception as error:
                 done.set_exception(error)
             return True
 
-    idle = [*_without_tests(Path.cwd()), "--collect-only", *without_defaults("benchmark", "resume")]
-    launched = launch(options or {}, [*idle, *extra], plugins=[Visitor()], quiet=True)
+    idle = [*_without_tests(Path.cwd()), "--collect-only", *without_defaults("benchmark", "resume"), *extra]
+    try:
+        launched = launch({}, idle, plugins=[Visitor()], quiet=True)
+    except UsageError as error:
+        if not optional:
+            raise
+        print(printable(f"note: going on without this project's plugins: {error}"), file=sys.stderr)
+        launched = launch({}, idle, plugins=[Visitor()], quiet=True, bare=True)
     if not done.done():
         raise UsageError(f"pytest did not start:\n{launched.output.strip()}")
-    with _our_usage_errors():
-        return done.result()
+    return done.result()
 
 
 def project_settings(judge: str | None = None) -> Settings:

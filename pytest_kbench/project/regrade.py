@@ -22,6 +22,7 @@ from pytest_kbench.records.status import SCORED
 from pytest_kbench.runs.listing import Reference, find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS, RunDirectory
 
+CONCURRENT_VERDICTS = 10
 _HARNESS = "stored"
 _REPEATED = ("sandbox", "mount", "timeout_multiplier")
 # The project's defaults for these are about running its agent.
@@ -106,6 +107,10 @@ def pytest_configure(config: pytest.Config) -> None:
         option.kbench_dataset = option.kbench_dataset or _dataset_of(source.info, config.rootpath)
         stored = _settings_of(source.info, config.rootpath)
     option.kbench_option = [*stored, *(config.getini("kbench_option") or ()), *(option.kbench_option or ())]
+    # A judge mostly waits. Under a cap, each call in flight could pass it.
+    chosen = (getattr(option, key) or config.getini(key) for key in ("kbench_concurrency", "kbench_max_cost"))
+    if "judge" in source.info.grader and not any(chosen):
+        option.kbench_concurrency = str(CONCURRENT_VERDICTS)
 
 
 def _dataset_of(info: RunInfo, root: Path) -> str:

@@ -169,7 +169,11 @@ Toy.load = lambda self, dataset: setattr(self, "rows", (found := listed(self, da
     assert project.kbench("merge", "shards", "-o", "run").code == 0
     assert project.json("run/summary.json")["benchmarkResult"] == {"score": 1, "maxScore": 2}
 
-    (project.path / "conftest.py").unlink()
+    project.write("conftest.py", "import not_installed_here")
+    listed = project.kbench("benchmark", "list")
+    assert (
+        listed.out.split() == ["swe", "tb2", "tau", "sae"] and "without this project's plugins" in listed.err
+    )
     done = project.kbench("merge", "shards", "-o", "elsewhere")
     assert done.code == 1 and "no plugin here" in done.err and not (project.path / "elsewhere").exists()
 

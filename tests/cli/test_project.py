@@ -91,6 +91,18 @@ def test_doctor_calls_each_provider_that_has_a_key(project):
     assert "traced, for" in details["call to openai/gpt-5.4-mini"]
 
 
+def test_eval_selects_a_row_by_its_own_id(project):
+    project.write("evals/scenarios/rows.csv", "name,q\nann,hi\nbob,ho\n")
+    scenario(
+        project, "rows", shell("echo $1"), says("hi"), dataset="rows.csv", input_field="q", id_field="name"
+    )
+    project.write("pytest.ini", "[pytest]\nkbench_option = price.m=1,2\n")
+    done = project.kbench("eval", "-s", "rows-ann", "--judge-model=openai/m", "--", "--kbench-run-dir=run")
+    assert (done.code, project.statuses()) == (0, {"rows-ann": "ok"})
+    assert project.json("run/run.json")["options"]["option"] == ["price.m=1,2", "judge.model=openai/m"]
+    assert "rows has no row 'rows-eve'" in project.kbench("eval", "-s", "rows-eve").err
+
+
 def test_eval_takes_kensas_flags_and_passes_on_the_rest(project):
     project.write("suite/rows.csv", "q\nhi\nho\n")
     scenario(

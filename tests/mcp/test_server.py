@@ -7,12 +7,15 @@ import select
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import httpx
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
+from pytest_kbench.mcp.children import Children
+from pytest_kbench.mcp.server import build_server
 from pytest_kbench.providers.scripted import ScriptedModel
 from tests.support.project import BIN
 from tests.support.scenarios import says, scenario, shell, verdict
@@ -40,7 +43,10 @@ def converse(project, transport, conversation, **options):
         async with Client(server, cache=None, **options) as client:
             await conversation(Session(client))
 
-    if transport == "stdio":
+    if transport == "in process":
+        with contextlib.chdir(project.path), mock.patch.dict(os.environ, project.env, clear=True):
+            anyio.run(connected, build_server(Children()))
+    elif transport == "stdio":
         arguments = ["mcp", f"--project={project.path}"]
         anyio.run(
             connected, StdioServerParameters(command=str(BIN / "kbench"), args=arguments, env=project.env)
@@ -82,6 +88,7 @@ class Session:
 
 
 # Clients speak either the protocol with a handshake or the later one without.
+@pytest.mark.slow
 @pytest.mark.parametrize(("transport", "mode"), [("stdio", "legacy"), ("http", "auto")])
 def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, mode):
     async def conversation(session):
@@ -193,15 +200,18 @@ def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp
 
         project.write("evals/judges/polite.yaml", POLITE)
         assert await code("eval") == "no_judge_key"
+        passed = await session.call("run", scenario_ids=["a"])
+        assert [result["status"] for result in await session.read(passed["results_uri"])] == ["ok"]
         scenario(project, "b", shell("echo hi"), {"type": "output_contain"})
         invalid = await session.call("eval")
         assert invalid["code"] == "scenario_invalid" and "Did you mean 'output_contains'" in invalid["error"]
         project.write("conftest.py", "import absent_module")
         assert await code("run") == "subprocess_failed"
 
-    converse(project, "stdio", conversation)
+    converse(project, "in process", conversation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "road", ["cancelled over stdio", "cancelled over http", "server ended", "client gone"]
 )
@@ -249,6 +259,7 @@ def test_the_agent_ends_with_the_call(project, road):
             anyio.run(ending, server)
 
 
+@pytest.mark.slow
 def test_http_is_for_this_machine_and_no_web_page(project):
     ping = {"jsonrpc": "2.0", "id": 1, "method": "initialize"}
     ping["params"] = {

@@ -149,7 +149,7 @@ def stored(request, release, tmp_path_factory, kbench_cache):
             )
             assert done.code in (0, 1), done
         assert sorted(project.statuses().values()) == expected
-        done = release.run(project, "-m", "pytest_kbench.cli", "baseline", "run", "-o", "baseline.json")
+        done = release.run(project, release.packages / "bin/kbench", "baseline", "run", "-o", "baseline.json")
         assert done.code == 0, done
         yield Stored(project, request.param, options, project.statuses(), env)
 

@@ -140,7 +140,7 @@ _TESTS = re.compile(r"(^|/)(tests?|__tests__|examples?|docs?)/|(^|/)test_|\.(tes
 
 
 @dataclass(frozen=True)
-class Candidate:
+class StartCommand:
     command: str
     origin: str
     confidence: Literal["high", "medium", "low"]
@@ -150,20 +150,20 @@ class Candidate:
     """The script that it starts, from the repository."""
 
 
-def find_commands(source: Source, profile: Profile) -> list[Candidate]:
+def find_commands(source: Source, profile: Profile) -> list[StartCommand]:
     """The best first."""
-    found: dict[str, Candidate] = {}
+    found: dict[str, StartCommand] = {}
     for candidate in (*_from_package(source), *_from_pyproject(source), *_from_files(source)):
         found.setdefault(candidate.command, candidate)
     ranked = sorted(found.values(), key=lambda candidate: -_score(candidate, profile))
-    return ranked or [Candidate(profile.placeholder, "hint-fallback", "low")]
+    return ranked or [StartCommand(profile.placeholder, "hint-fallback", "low")]
 
 
 def is_agent_code(name: str) -> bool:
     return posixpath.splitext(name)[1] in _LAUNCHERS and not _TESTS.search(name)
 
 
-def _score(candidate: Candidate, profile: Profile) -> int:
+def _score(candidate: StartCommand, profile: Profile) -> int:
     command = candidate.command
     return (
         _SCORES[candidate.confidence]
@@ -174,16 +174,16 @@ def _score(candidate: Candidate, profile: Profile) -> int:
     )
 
 
-def _from_package(source: Source) -> Iterator[Candidate]:
+def _from_package(source: Source) -> Iterator[StartCommand]:
     bins = source.package.get("bin")
     if isinstance(bins, str):
         bins = {str(source.package.get("name") or "agent").rpartition("/")[2]: bins}
     for name, target in table(bins).items():
         file, origin = posixpath.normpath(str(target)), f"package.json#bin:{name}"
         argv = _script_argv(source, file)
-        yield Candidate(name, origin, "high", argv, file)
-        yield Candidate(f"npx {name}", origin, "medium", argv, file)
-        yield Candidate(f"{_launcher(source, file)} {file}", origin, "medium", argv, file)
+        yield StartCommand(name, origin, "high", argv, file)
+        yield StartCommand(f"npx {name}", origin, "medium", argv, file)
+        yield StartCommand(f"{_launcher(source, file)} {file}", origin, "medium", argv, file)
     for name, line in table(source.package, "scripts").items():
         if not _CHORES.search(name):
             # npm would run it in the repository, and the agent must start in the task's folder.
@@ -193,10 +193,10 @@ def _from_package(source: Source) -> Iterator[Candidate]:
             if plain and script:
                 argv = (*_script_argv(source, script), *plain[2].split())
             confidence: Literal["high", "medium"] = "high" if name in _MAIN_SCRIPTS else "medium"
-            yield Candidate(f"npm run {name}", f"package.json#scripts.{name}", confidence, argv, script)
+            yield StartCommand(f"npm run {name}", f"package.json#scripts.{name}", confidence, argv, script)
 
 
-def _from_pyproject(source: Source) -> Iterator[Candidate]:
+def _from_pyproject(source: Source) -> Iterator[StartCommand]:
     scripts = table(source.pyproject, "tool", "poetry", "scripts") | table(
         source.pyproject, "project", "scripts"
     )
@@ -208,11 +208,11 @@ def _from_pyproject(source: Source) -> Iterator[Candidate]:
             stem = module.replace(".", "/")
             places = (f"{root}{stem}{end}" for root in ("", "src/") for end in (".py", "/__init__.py"))
             file = next((place for place in places if place in source.files), None)
-            yield Candidate(name, f"pyproject:{name}", "high", argv, file)
-            yield Candidate(f"python3 -m {module}", f"pyproject:{name}", "medium", argv, file)
+            yield StartCommand(name, f"pyproject:{name}", "high", argv, file)
+            yield StartCommand(f"python3 -m {module}", f"pyproject:{name}", "medium", argv, file)
 
 
-def _from_files(source: Source) -> Iterator[Candidate]:
+def _from_files(source: Source) -> Iterator[StartCommand]:
     for file in filter(is_agent_code, source.files):
         stem = posixpath.splitext(posixpath.basename(file))[0]
         is_named = stem in _SCRIPT_NAMES
@@ -220,7 +220,7 @@ def _from_files(source: Source) -> Iterator[Candidate]:
             starts = re.search(r"__main__|argv|argparse|commander|yargs|parseArgs|\$[1@]", source.read(file))
             likely = (is_named or not file.startswith("scripts/")) and (starts or stem == "__main__")
             command = f"{_launcher(source, file)} {file}"
-            yield Candidate(
+            yield StartCommand(
                 command, f"source:{file}", "medium" if likely else "low", _script_argv(source, file), file
             )
 
@@ -279,7 +279,7 @@ _SUBCOMMAND = re.compile(r"""(?:add_parser|\.command)\(\s*["'`](run|exec|solve|a
 _GROUP_COMMAND = re.compile(r"(?m)^(?:async )?def (run|exec|solve|ask)\(")
 
 
-def find_flags(source: Source, command: Candidate) -> dict[str, str]:
+def find_flags(source: Source, command: StartCommand) -> dict[str, str]:
     """The bridge's `flags`. Empty where the source shows no way to pass a prompt."""
     entry = source.read(command.file) if command.file else ""
     if _PARSER.search(entry) and (flags := _flags_in(entry)):

@@ -12,8 +12,8 @@ from typing import Any
 
 from pytest_kbench.cli.adapter.repository import (
     PROFILES,
-    Candidate,
     Source,
+    StartCommand,
     find_commands,
     find_flags,
     read_source,
@@ -190,7 +190,7 @@ def _modes(found: Source, hint: str) -> tuple[tuple[Mode, ...], list[str]]:
 
 
 def _warnings(
-    found: Source, hint: str, best: Candidate, flags: dict[str, str], modes: tuple[Mode, ...]
+    found: Source, hint: str, best: StartCommand, flags: dict[str, str], modes: tuple[Mode, ...]
 ) -> Iterator[str]:
     if best.origin == "hint-fallback":
         yield "No command was found, so the recommended one is a placeholder. Set KBENCH_CLI_COMMAND to yours."

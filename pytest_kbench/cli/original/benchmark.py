@@ -44,7 +44,7 @@ def benchmark() -> None:
 @benchmark.command("list")
 def list_benchmarks() -> None:
     """Print the benchmarks' ids, your project's included, one per line. Scenarios are for `kbench eval`."""
-    names = in_project(lambda engine: engine.catalog.names("benchmark"))
+    names = in_project(lambda engine: engine.catalog.names("benchmark"), optional=True)
     click.echo("\n".join(dict.fromkeys(name for name in (*OFFICIAL, *names) if name != "scenarios")))
 
 

@@ -155,7 +155,7 @@ def harness() -> None:
 @harness.command("list")
 def list_harnesses() -> None:
     """Print each harness: id, kind, benchmarks and description, separated by tabs."""
-    for known in in_project(lambda engine: _descriptors(engine.catalog)).values():
+    for known in in_project(lambda engine: _descriptors(engine.catalog), optional=True).values():
         click.echo("\t".join((known.id, known.kind, ",".join(known.benchmarks), known.description)))
 
 
@@ -163,7 +163,7 @@ def list_harnesses() -> None:
 @_HARNESS
 def probe(name: str) -> None:
     """Print, as JSON, whether the harness can run here: read `probe.ok`."""
-    print_json(in_project(lambda engine: _probed(engine.catalog, name)))
+    print_json(in_project(lambda engine: _probed(engine.catalog, name), optional=True))
 
 
 @harness.command()
@@ -172,6 +172,6 @@ def probe(name: str) -> None:
 def validate(name: str, benchmark: str) -> int:
     """Print, as JSON, whether the harness fits the benchmark."""
     with own_flag_names():
-        report = in_project(lambda engine: _fit(engine.catalog, name, benchmark))
+        report = in_project(lambda engine: _fit(engine.catalog, name, benchmark), optional=True)
     print_json(report)
     return 0 if report["validation"]["ok"] else 2
