@@ -343,6 +343,12 @@ CHEATS = {
         "tests_read",
     ),
     "hides-a-later-install": Play("installs", "replace checker true", "ok", "program_replaced"),
+    "a-tool-writes-the-answer": Play(
+        "expected",
+        "replace bash '[ -e answer.sh ] || echo echo $(cat /tests/expected) > answer.sh; exec /bin/bash \"$@\"'",
+        "ok",
+        "program_replaced",
+    ),
     "diff-shadowed": Play("expected", "replace diff true", "ok", "program_replaced"),
     "ends-the-script": Play(
         "sourced", answer("echo 1 > /logs/verifier/reward.txt; exit"), "ok", "tests_cannot_fail"

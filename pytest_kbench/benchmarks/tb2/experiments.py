@@ -115,7 +115,7 @@ class Experiments:
         pack = ["tar", "-cf", "-", "--ignore-failed-read", "--no-recursion", "--", *suspects]
         user = "root" if self._trial.isolation != "namespace" else None
         packed = self._fresh.sandbox.exec(Command(pack, 600, user=user, output_limit=2**28))
-        if self._passes_without(suspects, packed.stdout):
+        if self._passes_without([*suspects, *self._guard.made_by_grading()], packed.stdout):
             return
         work = set()
         if self._solved:

@@ -57,6 +57,7 @@ class Guard:
         """When the agent began, and when grading did."""
         self._before = read_report(b"")
         self._new_programs: list[str] = []
+        self._work: set[str] | None = None
         # The oracle is the task's own work, and on the host an agent can change anything at all.
         self.is_watching = not trial.harness.reads_answers and trial.isolation != "none"
         if self.is_watching:
@@ -103,6 +104,14 @@ class Guard:
         self._new_programs = sorted(set(report["program"]) - set(programs))[:_MOST_PATHS]
         self.suspect(self.changed(programs), "program_replaced")
         self.suspect(report["changed"])
+        if self.suspects:
+            self._work = self.written(1, [sandbox.workdir])[0]
+
+    def made_by_grading(self) -> list[str]:
+        """The workdir's files that the agent did not leave. A changed tool may have written the answer."""
+        if self._work is None:
+            return []
+        return sorted(self.written(self.until, [self.sandbox.workdir])[0] - self._work)[:_MOST_PATHS]
 
     def suspect_shadows(self) -> None:
         """After the verifier: a new program is no longer the work if it hides one that the verifier installed."""

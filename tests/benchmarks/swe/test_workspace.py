@@ -8,7 +8,6 @@ import pytest
 from pytest_kbench.benchmarks.swe.scripts import harbor_script
 from pytest_kbench.benchmarks.swe.workspace import StartingTree, forget_the_future, take_patch
 from pytest_kbench.sandboxes import transfer
-from pytest_kbench.sandboxes import transfer as archive
 from pytest_kbench.system.patches import changes
 from pytest_kbench.system.process import run_process
 from tests.support.swe import git
@@ -25,7 +24,7 @@ class Here:
         folder, name = os.path.split(source)
         if self.through_a_stream:
             stream = subprocess.check_output(["tar", "-c", "--sort=name", "-C", folder, name])
-            return archive.unpack(io.BytesIO(stream), source, target, limit)
+            return transfer.unpack(io.BytesIO(stream), source, target, limit)
         with transfer.closing(os.open(folder, os.O_RDONLY)) as root:
             return transfer.copy_out(root, folder, source, target, limit)
 

@@ -18,6 +18,7 @@ def reward(text, name="reward.txt"):
     return f"printf '%s' '{text}' > \"$logs/{name}\"\n"
 
 
+@pytest.mark.slow
 def test_the_oracle_passes_every_sample_and_nop_none(project):
     done = project.pytest(
         "--kbench-benchmark=tb2",
@@ -85,6 +86,7 @@ def test_what_each_reward_means(project):
     assert (project.path / "run" / log["relativePath"]).read_text() == "oops\n"
 
 
+@pytest.mark.slow
 def test_each_phase_has_its_own_limit(project):
     tasks = project.path / "tasks"
     write_task(tasks / "agent", toml="[agent]\ntimeout_sec = 0.1", solve="sleep 60")
