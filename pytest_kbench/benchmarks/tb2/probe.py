@@ -28,6 +28,21 @@ def start(log: str, since: float, until: float, tests: str, names: Any) -> None:
     LOG, SINCE, UNTIL, TESTS, NAMES = log, since, until, tests, frozenset(names)
     for module in list(sys.modules.values()):
         _say_if_agents(module)
+    getattr(sys, "addaudithook", id)(_note_reading)  # from Python 3.8
+
+
+def _note_reading(event: str, arguments: Any) -> None:
+    """Tracebacks, warnings and imports read the tests' source too, in all innocence."""
+    if event == "open" and str(arguments[0]).startswith(TESTS + "/") and str(arguments[0]).endswith(".py"):
+        frame: Any = sys._getframe(1)
+        while (
+            frame
+            and _is_standard(frame.f_code.co_filename)
+            and frame.f_globals.get("__name__") != "linecache"
+        ):
+            frame = frame.f_back
+        if frame and not frame.f_code.co_filename.startswith("<frozen") and _is_work(frame.f_globals):
+            _say("doubt", "the agent's code read the source of the tests")
 
 
 def _say(word: str, text: str) -> None:
