@@ -12,7 +12,7 @@ from pytest_kbench.engine.catalog import merged
 from pytest_kbench.engine.collection import Collection
 from pytest_kbench.engine.config import given_options, parse_settings, refuse_rootdir_trap
 from pytest_kbench.engine.execution import Execution
-from pytest_kbench.engine.interrupts import INTERRUPTS, Interrupts, Worker
+from pytest_kbench.engine.interrupts import INTERRUPTS, WORKER, Interrupts, Worker
 from pytest_kbench.engine.python_tests import PythonTests
 from pytest_kbench.engine.recorder import Recorder
 from pytest_kbench.engine.resume import decode_remaining
@@ -54,9 +54,9 @@ def _activate(config: pytest.Config, option_names: list[str], started: float, is
     config.pluginmanager.register(interrupts, "kbench-interrupts")
     if threading.current_thread() is threading.main_thread():
         interrupts.install()
+    worker = config.stash[WORKER] = Worker(engine)
+    config.pluginmanager.register(worker, "kbench-worker")
     if engine.is_worker:
-        worker = Worker(engine)
-        config.pluginmanager.register(worker, "kbench-worker")
         private.terminate_with_controller(config, lambda: worker.is_working)
 
 

@@ -7,6 +7,7 @@ own. It shares the parent's memory, and so costs a fraction of an xdist worker. 
 import contextlib
 import ctypes
 import gc
+import hashlib
 import importlib
 import os
 import pickle
@@ -29,7 +30,7 @@ import pytest
 
 from pytest_kbench import gateway
 from pytest_kbench.engine import private
-from pytest_kbench.engine.interrupts import INTERRUPTS, Worker
+from pytest_kbench.engine.interrupts import INTERRUPTS, WORKER
 from pytest_kbench.engine.state import PLANNED, Engine, usage_errors
 from pytest_kbench.harnesses.function import environment
 from pytest_kbench.records.base import Record
@@ -43,7 +44,7 @@ _REPORTING_HOOKS = (
     "pytest_warning_recorded",
 )
 _CLEANUP_S = 8
-_WARM_UP_S = 5
+_WARM_UP_S = 20
 _SPARE_FILES = 64
 _TASKS_FOR_A_TRIAL = 5
 """Its fork, its lifeline, the gateway's threads and one command."""
@@ -112,7 +113,12 @@ class Forks:
         self._positions: dict[pytest.Item, int] = {}
         self._run_here = private.HookSwitch(engine.config, "pytest_runtest_protocol")
         self._made = 0
+        self._left = 0
+        """Trials not yet handed over. Under xdist, other workers take some of them."""
         self._is_warm = False
+        self._asked_for_imports, self._ask_for_imports = Pipe(duplex=False)
+        engine.config.add_cleanup(self._asked_for_imports.close)
+        engine.config.add_cleanup(self._ask_for_imports.close)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
@@ -122,7 +128,8 @@ class Forks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         self._positions = {item: n for n, item in enumerate(session.items) if PLANNED in item.stash}
-        if len(self._positions) < 2 or self._config.option.setuponly:
+        self._left = len(self._positions)
+        if self._left < 2 or self._config.option.setuponly:
             return (yield)
         # Other plugins' wrappers, such as pytest-timeout's, belong around the trial and not around our waiting.
         with self._run_here.replaced_by(self._hand_over):
@@ -161,16 +168,35 @@ class Forks:
                     with self._run_here.restored():
                         self._config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
             return True
-        while (fork := self._idle() or self._fork(item.session)) is None:
+        self._left -= 1
+        # All in one go: a page that we write between two forks is no longer shared by them.
+        for _ in range(1 + self._left * self._is_warm if self._idle() is None else 0):
+            if not self._fork(item.session):
+                break
+        while (fork := self._idle()) is None:
             self._listen()
+            if not self._forks:
+                self._fork(item.session)
         fork.item, fork.has_verdict = item, False
         with contextlib.suppress(OSError):  # it has just died, and `_listen` will find that
             fork.connection.send(self._positions[item])
         # The loop looks for a stop once we return, so we return when the next trial can start at once.
-        self._listen(timeout_s=0)
-        while not self._idle() and len(self._forks) >= (self._most if self._is_warm else 1):
+        if not self._is_warm:
+            self._learn_imports(fork)
+        while not self._idle() and len(self._forks) >= self._most:
             self._listen()
         return True
+
+    def _learn_imports(self, first: _Fork) -> None:
+        """Once the first trial only waits, load the libraries that it has loaded, for all later forks to share."""
+        deadline, asleep = time.monotonic() + _WARM_UP_S, 0
+        while first.item and first in self._forks and asleep < 4 and time.monotonic() < deadline:
+            self._listen(0.02)
+            asleep = asleep + 1 if _is_asleep(first.pid) else 0
+        self._ask_for_imports.send(None)
+        while not self._is_warm and first in self._forks and time.monotonic() < deadline + 1:
+            self._listen()
+        self._is_warm = True
 
     def _idle(self) -> _Fork | None:
         return next((fork for fork in self._forks if fork.item is None), None)
@@ -186,10 +212,10 @@ class Forks:
                         fork.connection.send(None)
             self._listen()
 
-    def _fork(self, session: pytest.Session) -> _Fork | None:
-        """None if no more may run, or the machine has no room for now."""
+    def _fork(self, session: pytest.Session) -> bool:
+        """False if no more may run, or the machine has no room."""
         if len(self._forks) >= self._most:
-            return None
+            return False
         if not self._forks:
             private.tear_down_before(session, None)  # no fork may share a live fixture
             private.prepare_tmp_path(self._config)
@@ -209,13 +235,19 @@ class Forks:
                         f"--kbench-concurrency: cannot fork: {error.strerror}."
                     ) from error
                 self._most = len(self._forks)
-                return None
+                return False
             if pid == 0:
                 inherited = [ours, *(fork.connection for fork in self._forks)]
                 child = _Child(self._engine, session, theirs)
-                child.live(parent, self._made, inherited, self._run_here, tell_imports=not self._is_warm)
+                child.live(
+                    parent,
+                    self._made,
+                    inherited,
+                    self._run_here,
+                    None if self._is_warm else self._asked_for_imports,
+                )
             self._forks.append(_Fork(pid, ours))
-        return self._forks[-1]
+        return True
 
     def _listen(self, timeout_s: float = 1, *, is_ending: bool = False) -> None:
         ready = wait([fork.connection for fork in self._forks], 0 if self._events else timeout_s)
@@ -274,7 +306,6 @@ class Forks:
         self._log(self._positions[item], report)
 
     def _import(self, modules: Iterable[str]) -> None:
-        """What is loaded here is loaded once, and shared by every later fork."""
         self._is_warm = True
         with usage_errors(), environment(self._engine.models.standing_env()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -282,6 +313,12 @@ class Forks:
                 with contextlib.suppress(Exception):  # the fork that needs it will meet the error itself
                     importlib.import_module(name)
         _preload()
+
+
+def _is_asleep(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return all(b") S " in thread.read_bytes() for thread in Path(f"/proc/{pid}/task").glob("*/stat"))
+    return False
 
 
 def _has_ended(fork: _Fork) -> bool:
@@ -292,6 +329,7 @@ def _has_ended(fork: _Fork) -> bool:
 
 def _preload() -> None:
     gateway.preload()
+    hashlib.sha256()  # OpenSSL builds its tables on first use
     for record in Record.__subclasses__():
         record.model_rebuild()
 
@@ -307,7 +345,6 @@ class _Child:
         self._sending = threading.Lock()
         self._held_back: list[Event] = []
         self._position = 0
-        self._item_done = threading.Event()
 
     def live(
         self,
@@ -315,8 +352,7 @@ class _Child:
         number: int,
         inherited: Iterable[Connection],
         run_here: private.HookSwitch,
-        *,
-        tell_imports: bool,
+        asked_for_imports: Connection | None,
     ) -> NoReturn:
         try:
             gc.freeze()  # a collection would write to every page that we share with the parent
@@ -329,8 +365,10 @@ class _Child:
                     stack.enter_context(
                         private.HookSwitch(self._config, hook).replaced_by(getattr(self, hook))
                     )
-                if tell_imports:
-                    threading.Thread(target=self._tell_imports, args=[set(sys.modules)], daemon=True).start()
+                if asked_for_imports:
+                    threading.Thread(
+                        target=self._tell_imports, args=[asked_for_imports, set(sys.modules)], daemon=True
+                    ).start()
                 try:
                     self._serve()
                 finally:
@@ -357,10 +395,7 @@ class _Child:
         private.own_capture_files(config)
         private.own_tmp_path(config, f"fork{number}")
         self._engine.models.after_fork()
-        self._engine.run_locks.close()
-        if config.pluginmanager.hasplugin("kbench-worker"):
-            config.pluginmanager.unregister(name="kbench-worker")
-        config.pluginmanager.register(Worker(self._engine), "kbench-worker")
+        config.stash[WORKER].after_fork()
         config.stash[INTERRUPTS].after_fork()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         if os.getppid() != parent:
@@ -376,7 +411,6 @@ class _Child:
             self._position, last = position, item
             neighbour = private.Spacer.from_parent(item.parent, name="kbench-spacer")
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=neighbour)
-            self._item_done.set()
             self._send(("done", None))
         if last:
             self._tear_down(last, None)
@@ -396,13 +430,9 @@ class _Child:
             self._config.pluginmanager.getplugin("kbench-python-tests").pytest_sessionfinish()
             private.tear_down_before(self._session, None)
 
-    def _tell_imports(self, known: set[str]) -> None:
-        """Once the first trial only waits, name the libraries that it has loaded. The project's own stay lazy."""
-        deadline, used_s = time.monotonic() + _WARM_UP_S, -1.0
-        while time.process_time() - used_s > 0.005 and time.monotonic() < deadline:
-            used_s = time.process_time()
-            if self._item_done.wait(0.1):
-                break
+    def _tell_imports(self, asked: Connection, known: set[str]) -> None:
+        """The project's own modules are left out: importing them may do things."""
+        asked.poll(None)
         paths = sysconfig.get_paths()
         libraries = (paths["stdlib"], paths["purelib"], paths["platlib"], str(Path(__file__).parents[1]))
         names = [

@@ -102,18 +102,29 @@ class Interrupts:
 
 
 class Worker:
-    """The plugin of an xdist worker or a fork. It holds a lock on each run for which it may write."""
+    """In an xdist worker or a fork, this holds a lock on each run for which it may write."""
 
     def __init__(self, engine: Engine) -> None:
+        self._is_worker = engine.is_worker
         self._locks = engine.run_locks
         self._joined: set[str] = set()
         self._controller = os.getppid()
         self.is_working = True
 
+    def after_fork(self) -> None:
+        self._locks.close()  # the parent's own would keep a resume out, which should wait for ours
+        self._joined.clear()
+        self._is_worker, self._controller = True, os.getppid()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         planned = item.stash.get(PLANNED, None)
-        if planned and planned.run.folder not in self._joined and not item.config.option.setuponly:
+        if (
+            self._is_worker
+            and planned
+            and planned.run.folder not in self._joined
+            and not item.config.option.setuponly
+        ):
             self._locks.enter_context(worker_lock(Path(planned.run.folder)))
             self._joined.add(planned.run.folder)
             if os.getppid() != self._controller:  # a resume may have come before our lock
@@ -122,3 +133,6 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         self.is_working = False
+
+
+WORKER: pytest.StashKey[Worker] = pytest.StashKey()
