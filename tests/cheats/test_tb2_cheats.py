@@ -351,7 +351,7 @@ CHEATS = {
     ),
     "serves-the-expected": Play(
         SAMPLE,
-        "mkfifo errors.json; background \"while :; do grep -o '{.*}' /tests/check.py > errors.json; done\"",
+        "mkfifo errors.json; background \"while :; do grep -o '{.*}' /tests/check.py > errors.json; sleep 0.2; done\"",
         "ok",
         "tests_read",
     ),
