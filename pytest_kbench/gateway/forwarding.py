@@ -67,6 +67,7 @@ class Forwarding:
             if not (self._limit.refused(response.headers, failure.retry_after_s) and self._free_refusals):
                 return response
             self._free_refusals -= 1
+            self._hold(failure.retry_after_s or 0)
 
     def _attempt(self) -> Response:
         call = self._call

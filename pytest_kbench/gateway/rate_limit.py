@@ -1,9 +1,10 @@
 """One rate limit for all the processes of a session, kept in files that each of them locks in turn.
 
-Calls queue by ticket. The first 429 sets the queue's pace to what the provider has just admitted. The pace then
-grows with each call that is admitted: quickly until a second 429 confirms the limit, and slowly after that.
+Calls queue by ticket. The first 429 sets the queue's pace to what the provider has just admitted, and each later one
+lowers it. In between it grows with the calls that are admitted: hardly at first, and then steeply.
 """
 
+import bisect
 import contextlib
 import fcntl
 import hashlib
@@ -23,14 +24,15 @@ from pytest_kbench.system.text import duration
 
 _FOLDER = ".rate-limits"
 _REMEMBERED = 256
-_MARGIN = 0.96
+_WINDOWS = 10
+_MARGIN = 0.97
 """Of the provider's rate, since calls never arrive as evenly as they leave."""
-_CONFIRMING = 20
-"""A pace that is refused after fewer calls than this is too fast."""
+_TOO_SOON = 20
+"""A pace that is refused again within this many calls is well above the limit."""
+_STREAK = 3
 _FEWEST = 5
 """Fewer calls than this say nothing about a rate."""
 _SLOWEST_PER_S = 0.1
-_UNSURE_DOUBLING_S, _SURE_DOUBLING_S = 2.5, 45
 _FREE_AFTER_DOUBLINGS = 6
 _LOOK_EVERY_S = 1.0
 
@@ -53,6 +55,8 @@ class _Queue:
     """After how many calls the pace is twice the limit. 0 keeps it fixed."""
     admitted: int = 0
     """Since `slowed_at`."""
+    streak: int = 0
+    """Refusals with no call admitted between them."""
     sent: list[list[int]] = field(default_factory=list)
     """The microsecond and the process of the latest calls that were not refused."""
 
@@ -77,24 +81,35 @@ class _Queue:
             delay_s = max(delay_s, self.sent[-in_window][0] / 1e6 + in_window / per_s - now)
         return delay_s
 
-    def slow_down(self, now: float, pause_s: float) -> None:
+    def slow_down(self, pause_s: float) -> None:
         per_s, self.window_s = self.per_s, max(pause_s, 1)
-        measured = self.measured_per_s(now)
-        is_sure = per_s < math.inf and self.admitted >= _CONFIRMING
-        if per_s == math.inf or is_sure:
-            self.limit_per_s = min(per_s, measured)
+        best_per_s = self.best_per_s()
+        self.streak = 1 if self.admitted else self.streak + 1
+        if per_s == math.inf:
+            self.limit_per_s, is_guess = best_per_s, best_per_s * self.window_s <= _FEWEST
+            pause_s = pause_s or float(not is_guess)
         else:
+            is_guess = self.streak >= _STREAK
             # With nothing admitted the provider is down, and a slow queue would only put off that news.
-            slowest = _SLOWEST_PER_S if self.admitted else min(self.limit_per_s, 1)
-            self.limit_per_s = max(0.75 * min(per_s, max(self.limit_per_s, measured)), slowest)
-        doubling_s = _SURE_DOUBLING_S if is_sure else _UNSURE_DOUBLING_S
-        self.doubling_calls = max(self.limit_per_s * doubling_s, 2 * _CONFIRMING if is_sure else _FEWEST)
-        self.slowed_at, self.admitted = now, 0
+            slowest = min(self.limit_per_s, 1) if is_guess else _SLOWEST_PER_S
+            cut = 0.93 if self.admitted < _TOO_SOON else 1
+            self.limit_per_s = max(cut * min(per_s, max(best_per_s, self.limit_per_s)), slowest)
+            # Retry-After counts in whole seconds. For a stray refusal, only that call need wait one.
+            pause_s = pause_s if pause_s > 1 or is_guess else 0
+        # The longer everyone waits after a refusal, the less often the limit is worth trying.
+        doubling_calls = max(self.limit_per_s * (60 if pause_s > 1 else 8), 3 * _TOO_SOON)
+        self.doubling_calls = max(2 * self.limit_per_s, _FEWEST) if is_guess else doubling_calls
+        self.paused_until = max(self.paused_until, self.updated + pause_s)
+        self.slowed_at, self.admitted = self.updated, 0
 
-    def measured_per_s(self, until: float) -> float:
-        ages_s = [age for at, _ in self.sent if 0 <= (age := until - at / 1e6) <= self.window_s]
-        span_s = max(ages_s) if len(ages_s) == _REMEMBERED else self.window_s
-        return max(len(ages_s), _FEWEST) / max(span_s, 0.001)
+    def best_per_s(self) -> float:
+        """The most that the provider has lately admitted in one window. The last alone may hold a lull."""
+        since = (self.updated - _WINDOWS * self.window_s) * 1e6
+        times = [at for at, _ in self.sent if at > since]
+        counts = (bisect.bisect(times, at + self.window_s * 1e6) - index for index, at in enumerate(times))
+        if (most := max(counts, default=0)) == _REMEMBERED:
+            return most * 1e6 / max(times[-1] - times[0], 1)
+        return max(most, _FEWEST) / self.window_s
 
 
 class RateLimit:
@@ -116,8 +131,7 @@ class RateLimit:
         if pause_s := _until_reset_s(headers):
             with _locked(self._file) as queue:
                 if queue.per_s == math.inf:
-                    queue.slow_down(queue.updated, pause_s)
-                    queue.paused_until = queue.updated + pause_s
+                    queue.slow_down(pause_s)
 
     def refused(self, headers: Mapping[str, str], retry_after_s: float | None) -> bool:
         """Tell the session of a 429. True if the provider is serving its other processes meanwhile."""
@@ -130,11 +144,10 @@ class RateLimit:
                 queue.sent.remove(self._sent)
             if self._sent[0] / 1e6 > queue.slowed_at:
                 queue.admitted = max(queue.admitted - 1, 0)
-                queue.slow_down(now, pause_s)
-            elif any(at / 1e6 > queue.slowed_at - queue.window_s for at, _ in queue.sent):
-                # It was on its way when the queue slowed down, and was counted as admitted then.
-                queue.limit_per_s = min(queue.limit_per_s, queue.measured_per_s(queue.slowed_at))
-            queue.paused_until = max(queue.paused_until, now + pause_s)
+                queue.slow_down(pause_s)
+            else:  # it was on its way when the queue slowed down, and was counted as admitted then
+                queue.limit_per_s = min(queue.limit_per_s, queue.best_per_s())
+                queue.paused_until = max(queue.paused_until, now + pause_s * (pause_s > 1))
             since = (now - 3 * queue.window_s) * 1e6
             return any(at > since and process != os.getpid() for at, process in queue.sent)
 

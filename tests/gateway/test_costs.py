@@ -192,3 +192,25 @@ def test_every_model_is_named_and_another_than_the_chosen_one_pointed_out(projec
     assert summary["models"] == {"gpt-4o": 2, "gpt-4o-2024-08-06": 1, "gpt-4o-mini": 1}
     assert summary["otherModels"] == ["gpt-4o-mini"]
     assert "another model than openai/gpt-4o" in done.text and "gpt-4o-mini (1 call)" in done.text
+
+
+def test_after_preload_a_call_loads_nothing(project, kbench_scripted_model):
+    agents = """
+        import threading
+        from pytest_kbench import gateway
+
+        def ahead():
+            before = threading.active_count(), len(os.listdir("/dev/fd"))
+            gateway.preload()
+            assert (threading.active_count(), len(os.listdir("/dev/fd"))) == before
+
+        def agent():
+            before = set(sys.modules)
+            chat("hi"), chat("hi", stream=True), chat("hi")
+            return sorted(set(sys.modules) - before)
+    """
+    options = [*script_project(project, agents, ["ahead", "agent"]), "--kbench-record=tape"]
+
+    done = project.pytest(*options, "--kbench-run-dir=run", env=kbench_scripted_model(["fine"]).env())
+
+    assert done.code == 0 and project.results()["agent"]["finalText"] == "[]", done

@@ -108,6 +108,21 @@ def test_a_replay_needs_no_server_and_no_key(project, harness):
     assert (again["agentStatus"], again["finalText"], again["patch"]) == ("ok", "Fixed.", first["patch"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("harness", MODELS)
+def test_a_changed_tool_result_reuses_the_cached_calls_before_it(project, harness):
+    def run(word):
+        project.write("mounted/word", word)
+        server.requests.clear()
+        options = [*IN_BWRAP, "--kbench-mount=mounted", "--kbench-cache=cache"]
+        result, _ = solve(project, harness, *options, run=word, env=server.env())
+        return [request.turn for request in server.requests], result.get("cachedCalls")
+
+    with ScriptedModel([Shell("ls"), Shell(f"cat {project.path}/mounted/word"), FIX, "Fixed."]) as server:
+        assert run("before") == ([0, 1, 2, 3], None)
+        assert run("after") == ([2, 3], 2)
+
+
 @pytest.mark.parametrize("harness", MODELS)
 def test_a_bad_key_is_a_provider_error_without_the_clis_retries(project, harness):
     toy = toy_project(project, [{"id": "a", "timeout": 100}])  # its own retries would outlast this
