@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from pytest_kbench.checks.registry import CHECK_REGISTRY
     from pytest_kbench.checks.work import Unknown, Work
-    from pytest_kbench.engine.python_tests import Agent, AgentOutcome, Judge, Workspace
+    from pytest_kbench.engine.python_tests import Agent, AgentOutcome, Chat, Judge, Workspace
     from pytest_kbench.providers.scripted import Call, Fault, Request, ScriptedModel, Shell, Step
     from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Requirement, Trial
     from pytest_kbench.records.errors import KbenchError, TrialError, UsageError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         Turn,
     )
     from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall, TraceEvent, Usage
-    from pytest_kbench.records.result import CheckResult, FileRef, Flag, Judgement, Result, Verdict
+    from pytest_kbench.records.result import CheckResult, FileRef, Flag, Judgement, Rating, Result, Verdict
     from pytest_kbench.records.run import DatasetInfo, RunInfo, Shard
     from pytest_kbench.records.sandbox import (
         Command,
@@ -96,6 +96,7 @@ __all__ = [
     "AgentOutcome",
     "Benchmark",
     "Call",
+    "Chat",
     "CheckResult",
     "Command",
     "Completed",
@@ -125,6 +126,7 @@ __all__ = [
     "Network",
     "Options",
     "Outcome",
+    "Rating",
     "Request",
     "Requirement",
     "Result",

@@ -14,7 +14,8 @@ import pytest
 from pytest_kbench import hookspecs
 
 if TYPE_CHECKING:
-    from collections.abc import Generator
+    from collections.abc import Callable, Generator
+    from typing import SupportsFloat
 
     from pytest_kbench.engine.python_tests import Agent, Judge
     from pytest_kbench.engine.state import Engine
@@ -184,6 +185,16 @@ def kbench_judge(request: pytest.FixtureRequest) -> Judge:
     from pytest_kbench.engine.python_tests import Judge
 
     return Judge(engine(request.config))
+
+
+@pytest.fixture
+def kbench_metric(request: pytest.FixtureRequest) -> Callable[[str, SupportsFloat], None]:
+    """`kbench_metric(name, value)` keeps a number in the trial's result, beside its pass or fail."""
+    import functools
+
+    from pytest_kbench.engine.python_tests import keep_metric
+
+    return functools.partial(keep_metric, engine(request.config))
 
 
 @pytest.fixture

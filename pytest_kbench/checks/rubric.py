@@ -33,6 +33,16 @@ class Rubric:
     warnings: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
+READY_RUBRICS = {
+    "faithful": "Every claim of fact that the agent makes is supported by the context, the conversation or the "
+    "results of its tool calls. Fail if one is contradicted there or is not there at all, even if it is true.",
+    "answers": "The agent answers what the user asked, all of it and directly. Fail if it evades the question, "
+    "answers another or leaves a part out. Do not grade whether the answer is true.",
+    "matches_expected": "The agent's answer says the same as `expected`, in any wording. Further detail is fine. "
+    "Fail if it contradicts `expected` or leaves out a part of it.",
+}
+
+
 def yaml_files(folder: Path) -> list[Path]:
     """The YAML files directly in `folder`, by name, without the hidden ones that editors leave."""
     try:

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS
+from pytest_kbench.checks.judge import Evidence, judge_timeout
 from pytest_kbench.checks.judge import judge as ask_judge
-from pytest_kbench.checks.judge import judge_timeout
 from pytest_kbench.checks.rubric import named_file, read_labels, read_rubric, yaml_files
 from pytest_kbench.cli.arguments import JUDGE_MODEL, PATH, split_at_dashes
 from pytest_kbench.cli.output import print_json, text_or_json
@@ -162,14 +162,15 @@ def validate_judge(name: str, *, labels: Path | None, model: str | None, thresho
     examples = read_labels(labels)
     for label in {"pass", "fail"} - {example["label"] for example in examples}:
         raise UsageError(f"{labels} has no example labelled {label}. Both rates need some: add a few.")
-    access, timeout_s = judge_access(settings), judge_timeout(settings)
+    access = judge_access(settings)
+    judge_timeout(settings)  # refuses a bad option
 
     def graded(number: int, example: dict[str, Any]) -> dict[str, Any]:
         task = {key: example.get(key) for key in ("input", "expected")}
         known = {"number": number, "output": example["output"], "label": example["label"]}
         try:
             answer = ask_judge(
-                access, rubric, Outcome(final_text=example["output"]), task=task, timeout_s=timeout_s
+                access, rubric, Evidence(Outcome(final_text=example["output"]), task), settings
             )
         except TrialError as error:
             return known | {"verdict": "error", "reasoning": str(error)}

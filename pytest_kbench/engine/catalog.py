@@ -17,7 +17,17 @@ from pytest_kbench.records.harness import Harness, HarnessInfo, Mode, SessionHar
 from pytest_kbench.records.sandbox import Sandbox, SandboxProvider, SandboxSpec
 from pytest_kbench.records.settings import Settings
 
-OTHER_OPTION_OWNERS = ("adapter", "container", "gateway", "judge", "kode", "price", "replay", "runner")
+OTHER_OPTION_OWNERS = (
+    "adapter",
+    "container",
+    "gateway",
+    "judge",
+    "kode",
+    "price",
+    "replay",
+    "runner",
+    "simulator",
+)
 """Prefixes of `--kbench-option` keys that are not the name of a benchmark, harness or sandbox."""
 
 FOLDER_HARNESSES = {

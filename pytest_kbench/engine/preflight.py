@@ -39,7 +39,8 @@ class Preflight:
         model = run.key.model
         base_url = settings.base_url and without_password(settings.base_url)
         flags = {"baseUrl": base_url, "apiKeyEnv": settings.api_key_env, "configMode": settings.config_mode}
-        judge = {"judge": name} if (name := settings.options.get("judge.model")) else {}
+        helpers = {"judge": "judge.model", "judgeBudget": "judge.budget", "simulator": "simulator.model"}
+        grader = {name: settings.options[key] for name, key in helpers.items() if settings.options.get(key)}
         info = RunInfo(
             format_version=FORMAT_VERSION,
             run_id=engine.run_id if folder == engine.folder else f"{engine.run_id}-{folder.name}",
@@ -57,7 +58,7 @@ class Preflight:
             harness_config={k: v for k, v in flags.items() if v}
             | dict(dataset.harness_config if dataset else {}),
             dataset=self._dataset_info(run, dataset),
-            grader=dict(dataset.grader) if dataset else judge,
+            grader=dict(dataset.grader) if dataset else grader,
             attempts=settings.attempts if self._repeatable(run) else 1,
             timeout_s=settings.timeout_s,
             timeout_multiplier=settings.timeout_multiplier,
@@ -85,7 +86,7 @@ class Preflight:
         """Returns the harness's version."""
         engine, info, name = self._engine, harness.info, run.key.benchmark
         benchmark = engine.catalog.benchmark(name) if dataset else None
-        mode = benchmark.mode_for(info) if benchmark else "task"
+        mode = benchmark.mode_for(info) if benchmark else info.own_mode
         # An ungraded run records such a misfit as its result, as the original kbench does.
         if benchmark is None or benchmark.graded:
             if mode not in info.modes:

@@ -62,6 +62,8 @@ class RunningTrial:
         self.outcomes: list[Outcome] = []
         self.events: list[TraceEvent] = []
         self.flags: list[Flag] = []
+        self.findings = Verdict(passed=False)
+        """What grading had found, to be stored if the trial ends in an error."""
         self.provider: SandboxProvider | None = None
         """Set once a sandbox is chosen."""
         self.in_place = False
@@ -187,9 +189,8 @@ class RunningTrial:
             task = dataclasses.replace(task, solve=None)
         began, position = timestamp(), len(self.events)
         outcome = self._call(lambda: cast(TaskHarness, self.agent).run(task, self), task.timeout_s)
-        if outcome.trace and not any(
-            event.role == "user" for event in outcome.trace
-        ):  # reports show the task
+        # Reports show the task. A chat adds its own messages.
+        if outcome.trace and not (task.messages or any(event.role == "user" for event in outcome.trace)):
             asked = TraceEvent(
                 type="message", ts=began, source="benchmark", role="user", message=task.instruction
             )
@@ -307,9 +308,15 @@ def _essentials(
 
 def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, graded: bool) -> dict[str, Any]:
     """What the agent did and the grader found. This writes files, and may add flags."""
-    verdict = ending if isinstance(ending, Verdict) else Verdict(passed=False)
+    verdict = ending if isinstance(ending, Verdict) else trial.findings
     if isinstance(ending, TrialError):
-        verdict = Verdict(passed=False, details=ending.details)
+        verdict = dataclasses.replace(verdict, details={**verdict.details, **ending.details})
+    if any(
+        opinion and opinion.evidence_cut for opinion in (verdict.judge, *verdict.judgements, *verdict.ratings)
+    ):
+        trial.flag(
+            "evidence_cut", "the judge saw only part of the record (--kbench-option judge.budget=CHARACTERS)"
+        )
     patch = last.patch if verdict.patch is None else verdict.patch
     if patch and len(patch) > LONGEST_PATCH:
         trial.flag("artifacts_left_out", f"the patch is larger than the limit of {LONGEST_PATCH >> 20} MiB")
@@ -333,6 +340,8 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
         "tool_calls": dict(calls) or None,
         "checks": verdict.checks or None,
         "judge": verdict.judge,
+        "judgements": verdict.judgements or None,
+        "ratings": verdict.ratings or None,
         "metrics": dict(verdict.metrics) or None,
         "benchmark_result": {**(last.details or {}), **verdict.details} or None,
         "trace": tuple(traces) or None,

@@ -117,7 +117,9 @@ class TrialModels:
         if not gateway_enabled(self._settings):
             return upstream.direct(name)
         token = self._admit(f"{role} helper" if role == "agent" else role, {upstream.provider.name: upstream})
-        return _through(self._gateway().url, token, upstream, name)
+        is_old = bool(self._settings.replay and self._replayer and self._replayer.revision == 1)
+        access = _through(self._gateway().url, token, upstream, name)
+        return dataclasses.replace(access, replays_first_revision=is_old)
 
     @property
     def agent_s(self) -> float:

@@ -81,7 +81,8 @@ class Routes:
             return upstream, model_name
         missing = missing_key(provider, model, self._settings if flags else None)
         raise MissingKey(
-            f"{missing} For a judge, --kbench-option judge.model=PROVIDER/NAME names another model."
+            f"{missing} For a judge, --kbench-option judge.model=PROVIDER/NAME names another model, and for "
+            "a simulated user, simulator.model does."
         )
 
     def overrides(self, root: str | None, token: str) -> dict[str, str]:

@@ -74,7 +74,8 @@ class _ModelMemory:
         whole = list(messages)
         for index, message in enumerate(messages):
             reply = self.replies.get(index)
-            if reply and message["role"] == "assistant":
+            # A test's chats may take turns, so a place alone does not tell whose reply it is.
+            if reply and message["role"] == "assistant" and (message.get("content") or "") == reply.text:
                 ids = [call["id"] for call in message.get("tool_calls") or ()]
                 if ids == [call.id for call in reply.tool_calls[:1]]:
                     natives = reply.message.get(NATIVE, {}).items()

@@ -17,7 +17,7 @@ import traceback
 import uuid
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -29,20 +29,23 @@ from pytest_kbench.system.clock import CLOCK
 if TYPE_CHECKING:
     import asyncio
 
+T = TypeVar("T")
+
 
 class _Deadline(BaseException):
     """Not an `Exception`, so that an agent's own retry loop does not swallow it."""
 
 
 class FunctionHarness(Harness):
-    """`agent(instruction)`, or `agent(messages, tools)` for sessions. It may also take `workdir` and `model`."""
+    """`agent(instruction)` or `agent(messages)`. It may also take `workdir`, `model` and a session's `tools`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._parameters = list(inspect.signature(function).parameters)
         name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        is_session = self._parameters[:1] == ["messages"]
-        self._info = HarnessInfo(name=name, modes=("session",) if is_session else ("task",), on_host=True)
+        self._info = HarnessInfo(name=name, on_host=True)
+        if self._parameters[:1] == ["messages"]:
+            self._info = dataclasses.replace(self._info, modes=("task", "session"), chats="messages")
 
     @property
     def info(self) -> HarnessInfo:
@@ -50,8 +53,12 @@ class FunctionHarness(Harness):
 
     def run(self, task: Task, context: Context) -> Outcome:
         workdir = Path(context.sandbox.workdir)
+        first: object = task.instruction
+        offered: dict[str, Any] = {"workdir": workdir}
+        if self._info.chats:
+            first, offered["tools"] = list(task.messages) or [{"role": "user", "content": first}], []
         with contextlib.chdir(workdir):
-            return self._call(task.instruction, {"workdir": workdir}, task.timeout_s, context)
+            return self._call(first, offered, task.timeout_s, context)
 
     def step(self, turn: Turn, context: Context) -> Outcome:
         return self._call(list(turn.messages), {"tools": list(turn.tools)}, turn.timeout_s, context)
@@ -62,12 +69,7 @@ class FunctionHarness(Harness):
         deadline = CLOCK.now() + timeout_s
         with environment(context.agent_env()):
             try:
-                with _alarm(deadline):
-                    answer = self._function(first, **wanted)
-                    if not isinstance(answer, Awaitable | AsyncIterable):
-                        answer = _drained(answer)
-                if inspect.isawaitable(answer) or isinstance(answer, AsyncIterable):
-                    answer = _awaited(_finished(answer), deadline)
+                answer = _answer_of(functools.partial(self._function, first, **wanted), deadline)
             except _Deadline:
                 return Outcome(status="timeout", failure_kind="timeout")
             except KbenchError:
@@ -78,11 +80,95 @@ class FunctionHarness(Harness):
                 context.files.write("artifacts/traceback.txt", stack, kind="stderr")
                 frames = traceback.extract_tb(error.__traceback__)
                 own_file = getattr(getattr(self._function, "__code__", None), "co_filename", None)
-                where = [frame for frame in frames if frame.filename == own_file or frame is frames[0]][-1]
+                where = ([frame for frame in frames if frame.filename == own_file] or frames)[-1]
                 message = f"{name}: {error} (at {os.path.basename(where.filename)}:{where.lineno})"
                 info = ErrorInfo(type=name, message=message, stack=stack)
                 return Outcome(status="agent_error", failure_kind="exception", error=info)
         return _as_outcome(answer)
+
+
+def _answer_of(call: Callable[[], object], deadline: float) -> object:
+    if awaiting := _AWAITING.get():
+        return awaiting.answer_of(call, deadline)
+    answer = _begun(call, deadline)
+    return _awaited(_finished(answer), deadline) if isinstance(answer, Awaitable | AsyncIterable) else answer
+
+
+def _begun(call: Callable[[], object], deadline: float) -> object:
+    with _alarm(deadline):
+        answer = call()
+        return answer if isinstance(answer, Awaitable | AsyncIterable) else _drained(answer)
+
+
+class AwaitingTest:
+    """Lets a test await blocking work. That runs in a thread, and calls a function agent back on the test's loop."""
+
+    def __init__(self) -> None:
+        import anyio
+
+        self._agent: anyio.CancelScope | None = None
+        self._given_up = False
+
+    async def result_of(self, work: Callable[[], T]) -> T:
+        import anyio
+
+        ended = threading.Event()
+
+        def in_thread() -> T:
+            _AWAITING.set(self)
+            try:
+                return work()
+            finally:
+                ended.set()
+
+        try:
+            return await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True)
+        finally:
+            self._given_up = True
+            if self._agent and not ended.is_set():  # the thread has the folder and the variables to put back
+                self._agent.cancel()
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(ended.wait)
+
+    def answer_of(self, call: Callable[[], object], deadline: float) -> object:
+        import anyio
+
+        answer, error = anyio.from_thread.run(self._limited, call, deadline)
+        if error:
+            raise error
+        return answer
+
+    async def _limited(
+        self, call: Callable[[], object], deadline: float
+    ) -> tuple[object, BaseException | None]:
+        """An error is returned, since a task group would wrap it, and a `SystemExit` would stop the loop."""
+        import anyio
+
+        ending: tuple[object, BaseException | None] = None, _Deadline()
+        with anyio.CancelScope(
+            shield=True
+        ):  # only `result_of` cancels, so that the thread always gets an answer
+            async with anyio.create_task_group() as tasks:
+                self._agent = tasks.cancel_scope
+
+                async def expire() -> None:
+                    while (left_s := deadline - CLOCK.now()) > 0:
+                        await anyio.sleep(left_s)
+                    tasks.cancel_scope.cancel()
+
+                tasks.start_soon(expire)
+                try:
+                    if not self._given_up:
+                        ending = await _finished(_begun(call, deadline)), None
+                except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
+                    raise
+                except BaseException as error:
+                    ending = None, error
+                tasks.cancel_scope.cancel()
+        return ending
+
+
+_AWAITING: contextvars.ContextVar[AwaitingTest | None] = contextvars.ContextVar("awaiting", default=None)
 
 
 class _Streamed(list[object]):
@@ -96,11 +182,9 @@ def _drained(answer: object) -> object:
 async def _finished(answer: object) -> object:
     if inspect.isawaitable(answer):
         answer = await answer
-    return (
-        _Streamed([piece async for piece in answer])
-        if isinstance(answer, AsyncIterable)
-        else _drained(answer)
-    )
+    if isinstance(answer, AsyncIterable):
+        return _Streamed([piece async for piece in answer])
+    return _drained(answer)
 
 
 def _as_outcome(answer: object) -> Outcome:
@@ -109,7 +193,9 @@ def _as_outcome(answer: object) -> Outcome:
     if isinstance(answer, ToolCall):
         return Outcome(action=answer)
     try:
-        return Outcome(final_text=_as_text(answer))
+        return Outcome(
+            final_text=_as_text(answer), value=list(answer) if isinstance(answer, _Streamed) else answer
+        )
     except Exception as error:  # a model's own serializer may raise anything
         message = (
             f"the function's answer is not text: {error}. Return text, a stream of text, JSON values, a "
@@ -126,9 +212,9 @@ def _as_text(answer: object) -> str:
         return whole.decode(errors="replace")
     if not isinstance(answer, enum.Enum) and isinstance(answer, str | int | float | None):
         return "" if answer is None else str(answer)
-    if not isinstance(answer, dict | list | tuple) and isinstance(answer := _as_json(answer), str):
+    if not isinstance(answer, dict | list | tuple) and isinstance(answer := as_json(answer), str):
         return answer
-    return json.dumps(answer, ensure_ascii=False, default=_as_json)
+    return json.dumps(answer, ensure_ascii=False, default=as_json)
 
 
 def _encoded(piece: object) -> bytes:
@@ -139,7 +225,7 @@ def _encoded(piece: object) -> bytes:
     raise TypeError(f"its stream holds a {type(piece).__name__}")
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -239,6 +239,8 @@ class UpstreamAccess(ModelAccess):
     """A `ModelAccess` that also carries the user's settings for the provider, for our own client."""
 
     upstream: Upstream = field(repr=False)
+    replays_first_revision: bool = False
+    """The answers come from a recording that the first release made, so our prompts must be as they were."""
 
 
 def provider_variables(settings: Settings, here: Path | None = None) -> Mapping[str, str]:

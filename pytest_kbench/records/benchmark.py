@@ -75,6 +75,10 @@ class Trial(Context, Protocol):
     @property
     def run_dir(self) -> Path: ...
 
+    @property
+    def agent_s(self) -> float:
+        """The agent's own time so far."""
+
     def agent_timeout(self, default_s: float | None = None) -> float:
         """`--kbench-timeout`, else the instance's, else `default_s`, else the harness's; multiplied."""
 

@@ -21,6 +21,8 @@ class HarnessInfo:
     id: str | None = None
     """What results record as `harness`, if not `name`."""
     modes: tuple[Mode, ...] = ("task",)
+    chats: Literal["messages", "session"] | None = None
+    """How `run` takes a turn of a chat: by `Task.messages` or `Task.session`. Else a chat uses `step`."""
     benchmarks: tuple[str, ...] | None = None
     """None is every benchmark whose mode it has."""
     uses_model: Literal["never", "optional", "always"] = "optional"
@@ -34,6 +36,11 @@ class HarnessInfo:
     reads_answers: bool = False
     timeout_s: float = 1200
     """Its limit on a task that has none."""
+
+    @property
+    def own_mode(self) -> Mode:
+        """Its mode in a project's own evals, which can put a task as a chat of one turn."""
+        return "task" if "task" in self.modes else "session"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +63,10 @@ class Task:
     title: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Facts that the agent may see."""
+    messages: Sequence[Mapping[str, str]] = ()
+    """In a chat: all of it, ending with the instruction."""
+    session: str | None = None
+    """In a chat: the `Outcome.session` of the turn before."""
     solve: Callable[[], Outcome] | None = None
     """Applies the reference solution. Only a harness that `reads_answers` gets it."""
 

@@ -82,6 +82,10 @@ class Outcome:
     failure_kind: str | None = None
     error: ErrorInfo | None = None
     final_text: str | None = None
+    value: Any = field(default=None, repr=False, compare=False)
+    """What a function returned. It is never stored."""
+    session: str | None = None
+    """The agent's own name for its session, by which a chat continues it."""
     action: ToolCall | None = None
     """Session mode: the tool to call. Without one, `final_text` is said to the user."""
     shown_action: str | None = None

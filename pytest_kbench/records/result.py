@@ -26,12 +26,33 @@ class CheckResult(Record):
     diagnostics: dict[str, Any] = Field(default_factory=dict)
 
 
-class Judgement(Record):
-    verdict: Literal["pass", "fail", "uncertain"]
+class Opinion(Record):
+    """What the judge's verdicts and ratings share."""
+
+    criterion: str | None = None
     reasoning: str = ""
     evidence: tuple[str, ...] = ()
+    evidence_cut: bool | None = None
+    """True if the judge did not see the whole record."""
     model: str | None = None
     usage: Usage | None = None
+
+
+class Judgement(Opinion):
+    verdict: Literal["pass", "fail", "uncertain"]
+
+
+class Rating(Opinion):
+    name: str
+    score: float
+    """From 0 to 1. It is also the metric `name`."""
+
+
+def metric_name_problem(name: object) -> str | None:
+    """A gate is written `NAME=X`, so a name holds no `=`."""
+    if isinstance(name, str) and name == name.strip() and name.isprintable() and name and "=" not in name:
+        return None
+    return f"{name!r} cannot name a metric. Give one line of text with no `=`, such as 'clarity'."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +69,8 @@ class Verdict:
     patch: str | None = None
     checks: tuple[CheckResult, ...] = ()
     judge: Judgement | None = None
+    judgements: tuple[Judgement, ...] = ()
+    ratings: tuple[Rating, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -110,6 +133,10 @@ class Result(Record):
     """The instance's `repo`, `difficulty` and the like."""
     checks: tuple[CheckResult, ...] | None = None
     judge: Judgement | None = None
+    """The last verdict."""
+    judgements: tuple[Judgement, ...] | None = None
+    """Every verdict of a Python test, in order."""
+    ratings: tuple[Rating, ...] | None = None
     metrics: dict[str, float] | None = None
     integrity: tuple[Flag, ...] = ()
     benchmark_result: Any = None

@@ -98,7 +98,7 @@ def verdict_of(
     )
     if reasons or case.rubric is None:
         return verdict
-    from pytest_kbench.checks.judge import UnreadableVerdict, judge, judge_timeout
+    from pytest_kbench.checks.judge import Evidence, UnreadableVerdict, judge
 
     scenario = case.scenario
     task = {
@@ -110,7 +110,7 @@ def verdict_of(
     }
     shown = Outcome(final_text=work.output, trace=tuple(work.trace))
     try:
-        judgement = judge(judge_access(), case.rubric, shown, task=task, timeout_s=judge_timeout(settings))
+        judgement = judge(judge_access(), case.rubric, Evidence(shown, task), settings)
     except Exception as error:
         _keep_evidence(case, checks, files)
         if isinstance(error, UnreadableVerdict):

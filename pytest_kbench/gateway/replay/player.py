@@ -63,11 +63,12 @@ class Replayer:
         self._renamed: dict[str, str] = {}
         self._unreadable: str | None = None
         self._unused: dict[int, StoredCall] = {}
+        self.revision: int | None = None
         patterns: dict[str, str] = {}
         try:
             recording = read_recording(file.path)
             self._unused, patterns = dict(enumerate(recording.calls, 1)), recording.patterns
-            self._digest_mask = Mask(patterns)
+            self._digest_mask, self.revision = Mask(patterns), recording.revision
         except UsageError as error:
             if goes_live and file.path.exists():
                 raise

@@ -73,6 +73,8 @@ class StoredCall(Record):
 
 class Recording(Record):
     format: str
+    revision: int = 1
+    """In 1, the judge was shown less of each tool call."""
     patterns: dict[str, str] = Field(default_factory=dict)
     """The user's own, with which the digests were made."""
     calls: list[StoredCall]
@@ -149,7 +151,7 @@ def write_recording(path: Path, patterns: Mapping[str, str], calls: list[StoredC
             )
         stored.append(call.model_copy(update={"request": request}))
     path.parent.mkdir(parents=True, exist_ok=True)
-    recording = Recording(format=FORMAT, patterns=dict(patterns), calls=stored)
+    recording = Recording(format=FORMAT, revision=2, patterns=dict(patterns), calls=stored)
     write_atomically(path, f"{_laid_out(recording.to_json())}\n".encode(errors="backslashreplace"))
 
 
