@@ -1,6 +1,7 @@
 """Here `project.kbench` and `project.pytest` run in this process, which saves a start of Python for each."""
 
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -36,8 +37,8 @@ class InProcess(Project):
     """`start`, and `run` of any other program, still give a process."""
 
     def run(self, program, *args, env=None, **options):
-        env = self.env | (env or {})
-        if program not in ("kbench", "pytest") or options or "PYTHONPATH" in env:
+        own_path, env = "PYTHONPATH" in (env or {}), self.env | (env or {})
+        if program not in ("kbench", "pytest") or options or own_path:
             return super().run(program, *args, env=env, **options)
         with (
             contextlib.chdir(self.path),
@@ -57,10 +58,12 @@ class InProcess(Project):
     def _own_modules(self):
         """The project's modules are read anew each time, and its `conftest` is not this repository's."""
         ours, before = sys.modules.pop("conftest", None), set(sys.modules)
+        gc.freeze()  # pytest collects garbage five times as it ends, which is slow among all our tests' objects
         try:
             with mock.patch.object(sys, "dont_write_bytecode", True):
                 yield
         finally:
+            gc.unfreeze()
             for name in sys.modules.keys() - before:
                 if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(self.path):
                     del sys.modules[name]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pytest_kbench.providers.scripted import ScriptedModel
-from tests.support.scenarios import RUN, check, reporting, says, scenario, shell, span, verdict
+from tests.support.scenarios import RUN, asking, check, reporting, says, scenario, shell, span, verdict
 
 POLITE = "criterion: It is polite.\npass: It thanks.\nfail: It does not.\nexamples: [{output: Thanks, label: pass}]\n"
 
@@ -121,7 +121,7 @@ def test_validate_reports_both_rates(project):
 
 
 def test_grading_again_replays_the_runs_recording_and_makes_its_own(project):
-    ask = ["python", "-m", "pytest_kbench.project.traced_call", "openai/agent"]
+    ask = asking("agent")
     scenario(project, "a", ask, criteria="Be good.")
     with ScriptedModel(lambda request: "Hi." if request.model == "agent" else verdict("pass")) as model:
         assert project.pytest(*RUN, "--kbench-record=tape", env=model.env("openai")).code == 0

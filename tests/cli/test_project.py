@@ -21,6 +21,7 @@ def doctor(project, *options, **keys):
     return report, {one["name"]: one["detail"] for one in report["checks"]}
 
 
+@pytest.mark.slow
 def test_from_an_empty_folder_with_no_key(project):
     empty = project.kbench("eval")
     assert empty.code == 1 and "kbench init" in empty.err and not list(project.path.iterdir())

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_kbench import ScriptedModel
 from pytest_kbench.system.files import digest_paths
-from tests.support.scenarios import RUN, scenario, verdict
+from tests.support.scenarios import RUN, asking, scenario, verdict
 from tests.support.swe import FIX, TARGET, artifact, run_scripts, sample_row, write_rows
 from tests.support.toy import toy_project
 
@@ -152,7 +152,7 @@ def test_the_cost_cap_counts_the_judge_and_not_the_stored_agent(project):
         scenario(
             project,
             id,
-            ["python", "-m", "pytest_kbench.project.traced_call", "openai/agent"],
+            asking("agent"),
             criteria="Good.",
         )
     prices = "kbench_option =\n  price.agent=9000,0\n  price.judge=400,0\n  judge.model=openai/judge\n"

@@ -42,3 +42,18 @@ def reporting(*spans, then=""):
 
 def verdict(word, reasoning="because"):
     return json.dumps({"verdict": word, "reasoning": reasoning, "evidence": []})
+
+
+def asking(model):
+    """A `run_command` that makes one call to this OpenAI model."""
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello."}]})
+    headers = (
+        "{'authorization': 'Bearer ' + os.environ['OPENAI_API_KEY'], 'content-type': 'application/json'}"
+    )
+    request = f"Request(os.environ['OPENAI_BASE_URL'] + '/chat/completions', {body.encode()!r}, {headers})"
+    return [
+        "python",
+        "-S",
+        "-c",
+        f"import os; from urllib.request import *; urlopen({request}).read(); print('Hi.')",
+    ]
