@@ -289,3 +289,15 @@ def test_a_model_with_no_key_is_pointed_out(project):
     scenario(project, "a", ["echo"], says("hi"), input="hi")
     done = project.pytest(*RUN, "--kbench-model=openrouter/maker/m")
     assert "kbench warning: openrouter/maker/m has no key: set OPENROUTER_API_KEY" in done.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ollama", "my-lab"])
+def test_doctor_calls_the_projects_model(project, name):
+    with stand_in(name) as (url, seen):
+        env, providers = configured(name, url)
+        project.write(
+            "pytest.ini", f"[pytest]\nkbench_model = {name}/m\nkbench_provider = {''.join(providers)}\n"
+        )
+        done = project.kbench("doctor", env=env)
+    assert len(seen) == 1 and "answered and traced" in done.out, done
