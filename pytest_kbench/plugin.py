@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 OPTIONS = {
     "benchmark": ("NAME…", "swe, tb2, tau, sae or scenarios. With no path argument, only its trials run"),
     "dataset": ("NAME|PATH", "sample (default), an official name such as swebench-verified, or a path"),
-    "harness": ("NAME|PATH…", "the agent: a name, or a folder with adapter.manifest.json or runner.sh"),
+    "harness": ("NAME|PATH…", "the agent: a name, its folder, MODULE:FUNCTION, or a service's URL"),
     "model": ("PROVIDER/NAME…", "the agent's model"),
     "provider": ("NAME=URL[,KEY_VARIABLE[,API]]…", "a further provider, such as a server of your own"),
     "base_url": ("URL", "the provider's address"),
@@ -82,6 +82,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             group.addoption(flag, action="store_const", const="true", help=text)
         kind: Any = "linelist" if repeatable else None
         parser.addini(f"kbench_{name}", f"default for {flag}", kind, default=None)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """A replay needs no key, and `conftest.py` may import the agent before the engine has started."""
+    given = early_config.known_args_namespace
+    if not (getattr(given, "kbench_replay", None) or _in_ini(early_config, "kbench_replay")):
+        return (yield)
+    from pytest_kbench.engine.stand_in_keys import StandInKeys
+
+    early_config.pluginmanager.register(keys := StandInKeys(early_config), "kbench-stand-in-keys")
+    with keys.importing():
+        return (yield)
+
+
+def _in_ini(config: pytest.Config, name: str) -> bool:
+    try:
+        return bool(config.getini(name))
+    except TypeError:  # the engine says what is wrong with it
+        return False
 
 
 def pytest_configure(config: pytest.Config) -> None:

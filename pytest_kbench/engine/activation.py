@@ -50,6 +50,8 @@ def _activate(config: pytest.Config, option_names: list[str], started: float, is
         config.pluginmanager.register(Scheduling(engine), "kbench-scheduling")
     if not engine.is_worker:
         config.pluginmanager.register(Recorder(engine), "kbench-recorder")
+        if "service.gateway_port" in engine.settings.options and not config.option.collectonly:
+            _listen_for_services(engine)
     interrupts = config.stash[INTERRUPTS] = Interrupts(config, is_worker=engine.is_worker)
     config.pluginmanager.register(interrupts, "kbench-interrupts")
     if threading.current_thread() is threading.main_thread():
@@ -76,6 +78,15 @@ def _run_many_at_once(engine: Engine, *, can_add_workers: bool) -> None:
     ):
         forks.use_workers_instead(config, count)
         engine.pace_note = f"--kbench-concurrency starts {engine.in_flight} xdist workers, since {why}"
+
+
+def _listen_for_services(engine: Engine) -> None:
+    from pytest_kbench.gateway.fixed_port import FixedPort
+    from pytest_kbench.harnesses.service import ServiceOptions
+
+    with usage_errors():
+        if port := engine.settings.options_for("service", ServiceOptions).gateway_port:
+            engine.config.add_cleanup(FixedPort(port).close)
 
 
 class _Builtins:

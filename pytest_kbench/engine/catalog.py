@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -26,6 +27,7 @@ OTHER_OPTION_OWNERS = (
     "price",
     "replay",
     "runner",
+    "service",
     "simulator",
 )
 """Prefixes of `--kbench-option` keys that are not the name of a benchmark, harness or sandbox."""
@@ -174,11 +176,15 @@ class Catalog:
             choice = choice.lower()
         elif choice not in self._factories["harness"] and ("harness", choice) not in self._made:
             path = Path(os.path.abspath(self._here / choice))
-            if path.exists() or "/" in choice or choice.startswith("."):
+            if re.match(r"(?i)https?://", choice):
+                from pytest_kbench.harnesses.service import Service
+
+                self._made["harness", choice] = Service(self._settings, choice)
+            elif path.exists() or "/" in choice or choice.startswith("."):
                 self._made["harness", choice] = self._from_folder(path)
             elif ":" in choice:
                 self._made["harness", choice] = self._from_object(self._imported(choice))
-        harness: Harness = self._named("harness", choice, also=["./FOLDER", "MODULE:FUNCTION"])
+        harness: Harness = self._named("harness", choice, also=["./FOLDER", "MODULE:FUNCTION", "http://HOST"])
         return harness
 
     def _named(self, kind: str, name: str, also: Iterable[str] = ()) -> Any:

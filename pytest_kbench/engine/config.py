@@ -177,7 +177,9 @@ def _from_ini(config: pytest.Config, name: str) -> str | list[str] | None:
 
 def _resolved(name: str, value: str, base: Path) -> str:
     value = value if name == "env" else value.strip()
-    looks_like_path = value.startswith((".", "/", "~")) or (name == "harness" and "/" in value)
+    looks_like_path = value.startswith((".", "/", "~")) or (
+        name == "harness" and "/" in value and "://" not in value
+    )
     if name in _PATHS or (name in _NAMES_OR_PATHS and looks_like_path):
         return os.path.abspath(base / os.path.expanduser(value))
     if name == "dataset" and value != "sample" and (base / value).exists():

@@ -69,6 +69,8 @@ class TrialModels:
         """No task or step of the agent's has ended in a crash or a timeout."""
         self._meter: Meter | None = None
         self._guards = contextlib.ExitStack()
+        self._at_work = contextlib.ExitStack()
+        """Undone when a task or step ends."""
         self._file: RecordingFile | None = None
         self._recorder: RecordingWriter | None = None
         self._replayer: Replayer | None = None
@@ -88,7 +90,13 @@ class TrialModels:
             return {}
         if self._settings.network == "none":
             return self._routes.overrides(None, _NO_KEY)
-        return self._routes.overrides(self._origin(), self._token)
+        origin = self._origin()
+        if self._harness.on_host:
+            from pytest_kbench.gateway.rerouting import Rerouting
+
+            rerouting = Rerouting(self._routes, origin, self._token, self._context.flag)
+            self._at_work.enter_context(rerouting.in_force())
+        return self._routes.overrides(origin, self._token)
 
     def access(self, *, from_host: bool) -> ModelAccess | None:
         routes = self._routes
@@ -158,6 +166,7 @@ class TrialModels:
             outcome = agent()
         finally:
             time.end()
+            self._at_work.close()
         self._finished = finished_so_far and outcome.status == "ok"
         self._spare_sandbox()
         traffic = (
@@ -180,6 +189,7 @@ class TrialModels:
     def close(self) -> None:
         """Raises a `TrialError` for a divergence from the recording that no outcome has shown."""
         self._spare_sandbox()
+        self._at_work.close()
         self._guards.close()
         if not self._told:
             self._flag_unseen_calls()

@@ -117,6 +117,13 @@ class Routes:
             name for name in names if name not in ours and re.search(r"(?<!GPG)_(?:API)?KEY$", name)
         )
 
+    def addresses_of(self, upstream: Upstream) -> set[str]:
+        """Each base URL that a client with the user's own settings may have for this provider."""
+        provider = upstream.provider
+        flag = self._settings.base_url if provider.name == self.provider else None
+        own = map(self.variables.get, provider.url_variables)
+        return set(filter(None, (upstream.base_url, flag, provider.stand_in_root, *own)))
+
     def real_addresses(self) -> set[tuple[str, int]]:
         """Each host and port by which a client with the user's own settings would reach a provider."""
         urls = [self._settings.base_url]

@@ -51,6 +51,11 @@ class Provider:
         }
         return dict.fromkeys(self.key_variables, key) | urls
 
+    @property
+    def stand_in_root(self) -> str:
+        """Where a client that is made for a replay believes it to be."""
+        return (self.default_url or f"https://{self.name}.invalid").removesuffix("/v1")
+
     def at_gateway(self, origin: str, token: str) -> str:
         """Its root there. Clients of a server that takes no key send none, so the address holds the token."""
         return f"{origin}/{self.name}" if self.needs_key else f"{origin}/{self.name}.{token}"
@@ -172,6 +177,8 @@ def split_model(
 RECORDED_PROVIDERS = "providers.txt"
 """In a recording's folder: those that had a key, so that a replay picks the same default models."""
 
+STAND_IN_KEY = "sk-kbench-replay"
+
 _VERSION = re.compile(r"/v\d+\w*(?:/|$)")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -278,6 +285,18 @@ def configured_providers(settings: Settings, variables: Mapping[str, str] | None
             names = (settings.replay / RECORDED_PROVIDERS).read_text(encoding="utf-8-sig").split()
             return [name for name in known_providers(settings) if name in names]
     return with_keys(settings, provider_variables(settings) if variables is None else variables)
+
+
+def stand_in_variables(settings: Settings) -> dict[str, str]:
+    """For a replay: the keys and addresses that the recorded providers' SDKs would miss."""
+    variables = provider_variables(settings)
+    stand_ins: dict[str, str] = {}
+    for provider in map(known_providers(settings).__getitem__, configured_providers(settings)):
+        if provider.needs_key and not variables.keys() & provider.key_variables:
+            stand_ins |= dict.fromkeys(provider.key_variables, STAND_IN_KEY)
+            if not variables.keys() & provider.url_variables:
+                stand_ins |= provider.variables(provider.stand_in_root, STAND_IN_KEY)
+    return stand_ins
 
 
 def with_keys(settings: Settings, variables: Mapping[str, str]) -> list[str]:

@@ -108,11 +108,15 @@ class LoopbackServer:
     """Listens from when it is made until `close`. Unlike socketserver's, it does not poll."""
 
     def __init__(
-        self, answer: Callable[[Exchange], None], too_large: Callable[[Exchange], None] = lambda _: None
+        self,
+        answer: Callable[[Exchange], None],
+        too_large: Callable[[Exchange], None] = lambda _: None,
+        *,
+        port: int = 0,
     ) -> None:
         """`too_large` hears of a request whose body cannot be read, before it is refused."""
         self.answer, self.too_large = answer, too_large
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self._listener = socket.create_server(("127.0.0.1", port), backlog=256)
         self.port: int = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self._connections: set[socket.socket] = set()

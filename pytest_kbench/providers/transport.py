@@ -171,6 +171,10 @@ def _certificates() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
+class _Pool(httpx.HTTPTransport):
+    handle_request = httpx.HTTPTransport.handle_request  # as it is before an agent's calls are rerouted
+
+
 def new_pool(proxy: str | None, scheme: str) -> httpx.HTTPTransport:
     """A bare transport follows no redirect and keeps no cookie, so a key goes to one host only."""
     verify = _certificates() if scheme == "https" else False  # plain HTTP need not load them
@@ -181,7 +185,7 @@ def new_pool(proxy: str | None, scheme: str) -> httpx.HTTPTransport:
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
         *([(socket.IPPROTO_TCP, idle, 60)] if idle else []),
     ]
-    return httpx.HTTPTransport(proxy=proxy, verify=verify, limits=limits, socket_options=probes)
+    return _Pool(proxy=proxy, verify=verify, limits=limits, socket_options=probes)
 
 
 _pool = functools.cache(new_pool)

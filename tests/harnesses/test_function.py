@@ -47,8 +47,20 @@ def test_a_client_made_at_import_or_kept_is_traced_and_replayed(project, kbench_
     assert len(model.requests) == 4
 
 
-def test_a_replay_keeps_an_earlier_client_from_the_provider(project, kbench_scripted_model):
-    project.write("bot.py", AGENTS)
+BARE_CLIENT = """
+    import http.client, os
+
+    host, key = os.environ["OPENAI_BASE_URL"].split("/")[2], os.environ["OPENAI_API_KEY"]
+
+    def at_import(instruction):
+        connection = http.client.HTTPConnection(host)
+        connection.request("POST", "/v1/responses", '{"input": "Hello"}', {"x-api-key": key})
+        return connection.getresponse().read()
+"""
+
+
+def test_a_replay_keeps_a_client_that_cannot_be_rerouted_from_the_provider(project, kbench_scripted_model):
+    project.write("bot.py", BARE_CLIENT)
     project.write("conftest.py", "import bot")
     project.write("test_bot.py", "def test_it(kbench_harness): kbench_harness.run('Hello', check=False)")
     model = kbench_scripted_model(["Hi."])

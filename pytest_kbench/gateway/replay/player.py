@@ -207,8 +207,7 @@ def forbidden(addresses: Collection[tuple[str, int]], report: Callable[[Ruling],
         if (host, port) in addresses:
             message = (
                 f"the agent went around the gateway to {host}:{port}, which a replay does not allow. Make its "
-                "client inside the function, or in a module that only --kbench-harness=MODULE:FUNCTION imports. "
-                "Then record again."
+                "client inside the function, from the provider's usual variables. Then record again."
             )
             report(Ruling("infra_error", "replay_divergence", message))
             raise PermissionError(message)
