@@ -204,6 +204,11 @@ class PythonTests:
         return value
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with contextlib.nullcontext() if PLANNED in item.stash else self._engine.models.outside_trials():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         planned = item.stash.get(PLANNED, None)
         if planned and planned.run.key.benchmark == PYTHON:

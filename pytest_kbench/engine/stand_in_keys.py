@@ -97,5 +97,5 @@ class StandInKeys:
         """`environ["NAME"]` does not look: it needs the key."""
         with contextlib.suppress(OSError):
             source = Path(file).read_text(encoding="utf-8", errors="replace")
-            return bool(re.search(rf"(?<!environ\[.)\b(?:{'|'.join(self._variables)})\b", source))
+            return bool(re.search(rf"(?<!environ\[.)\b(?:load_dotenv|{'|'.join(self._variables)})\b", source))
         return False

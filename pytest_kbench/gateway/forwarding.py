@@ -10,8 +10,8 @@ from urllib.parse import unquote
 from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.providers.failures import ProviderFailure
-from pytest_kbench.providers.loopback import KEY_HEADERS
-from pytest_kbench.providers.transport import Response, retrying, send
+from pytest_kbench.providers.loopback import KEY_HEADERS, Exchange
+from pytest_kbench.providers.transport import Broken, Response, retrying, send
 from pytest_kbench.providers.wires import EVENT_END, WIRES, is_ollamas_own, payloads_of, read_answer
 
 SILENCE_LIMIT_S = 900
@@ -98,6 +98,26 @@ class Forwarding:
         return send(
             call.upstream, call.method, target, headers, body, timeout_s=SILENCE_LIMIT_S, stream=call.stream
         )
+
+
+def pass_on(call: ModelCall, exchange: Exchange) -> None:
+    """For a call that belongs to no trial: one try, and nothing is kept or counted."""
+    headers = {name: value for name, value in call.headers.items() if name not in _NOT_SENT}
+    query = "&".join(part for part in call.query.split("&") if not part.startswith("key="))
+    target = f"{call.path}?{query}" if query else call.path
+    response = send(
+        call.upstream, call.method, target, headers, call.body, timeout_s=SILENCE_LIMIT_S, stream=True
+    )
+    headers = {name: value for name, value in response.headers.items() if name not in _NOT_RETURNED}
+    if response.failure and not response.body:
+        return exchange.reply_error(response.status, response.failure.message)
+    exchange.begin_stream(response.status, headers)
+    try:
+        for chunk in response.chunks or [response.body]:
+            exchange.send_chunk(chunk)
+        exchange.end_stream()
+    except Broken:
+        exchange.close_connection = True
 
 
 def without_usage_event(chunks: Iterator[bytes]) -> Iterator[bytes]:

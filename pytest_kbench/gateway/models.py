@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 GRACE_S = 3.0
 """For an agent that the gateway has refused to end by itself, and leave its logs whole."""
+_ANY_FUNCTION = HarnessInfo(name="function", on_host=True)
 _NO_KEY = "sk-kbench-no-network"
 
 
@@ -414,6 +415,7 @@ class Models:
         self.warnings: set[str] = set()
         self._here = Path.cwd()
         self._cache_checked = False
+        self._has_standing_clients = False
         self._environment: object = None
         self._routes: dict[tuple[HarnessInfo, str | None], Routes] = {}
 
@@ -465,13 +467,28 @@ class Models:
     def standing_env(self) -> dict[str, str]:
         """For an agent's module while it is imported: a client made from these serves every later trial."""
         settings = self._settings
-        routes = self._routes_now(
-            HarnessInfo(name="function", on_host=True), next(iter(settings.models), None)
-        )
+        routes = self._routes_now(_ANY_FUNCTION, next(iter(settings.models), None))
         if not (routes.upstreams and gateway_enabled(settings)):
             return dict(settings.env)
-        gateway = self._started()
+        gateway, self._has_standing_clients = self._started(), True
         return {**settings.env, **routes.overrides(gateway.url, gateway.standing_token)}
+
+    @contextlib.contextmanager
+    def outside_trials(self) -> Iterator[None]:
+        """For an ordinary test: a client that was made from `standing_env` reaches its real provider."""
+        if gateway := self._gateway if self._has_standing_clients else None:
+            from pytest_kbench.gateway.server import Permission
+
+            live = dataclasses.replace(self._settings, replay=None)
+            with contextlib.suppress(UsageError):  # the trials say what is wrong
+                routes = Routes(live, _ANY_FUNCTION, next(iter(live.models), None), self._here)
+                permission = Permission(meter=None, role=AGENT, upstreams=routes.upstreams, whole_api=True)
+                gateway.admit(permission, in_process=True)
+        try:
+            yield
+        finally:
+            if gateway:
+                gateway.dismiss(None)
 
     def after_fork(self) -> None:
         """A client that was made on import has the parent's address and token. Lead it to this fork's gateway."""

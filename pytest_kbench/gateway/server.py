@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from pytest_kbench.gateway.blame import AgentTime, Blame, Ruling, Traffic
 from pytest_kbench.gateway.calls import AGENT, ModelCall, Tracer
-from pytest_kbench.gateway.forwarding import SILENCE_LIMIT_S, Forwarding, without_usage_event
+from pytest_kbench.gateway.forwarding import SILENCE_LIMIT_S, Forwarding, pass_on, without_usage_event
 from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.gateway.replay.player import Divergence, Replayer
 from pytest_kbench.gateway.replay.recording import RecordingWriter
@@ -367,7 +367,8 @@ _BESIDE_GENERATING = re.compile(
 class Permission:
     """What one token is good for."""
 
-    meter: Meter
+    meter: Meter | None
+    """None outside any trial."""
     role: str
     upstreams: Mapping[str, Upstream]
     whole_api: bool = False
@@ -390,7 +391,7 @@ class Gateway:
         self._permissions[token] = permission
         return token
 
-    def dismiss(self, meter: Meter) -> None:
+    def dismiss(self, meter: Meter | None) -> None:
         self._permissions = {
             token: permission
             for token, permission in self._permissions.items()
@@ -420,10 +421,10 @@ class Gateway:
                     },
                     body=exchange.body,
                 )
-                return permission.meter.serve(call, exchange)
+                return (permission.meter.serve if permission.meter else pass_on)(call, exchange)
         # A worker runs one trial at a time, so this was its agent's doing. CLIs send HEAD to warm up.
         for other in list(permissions.values()):
-            if other.role == AGENT and exchange.command == "POST":
+            if other.meter and other.role == AGENT and exchange.command == "POST":
                 other.meter.note_attempt()
         if permission is None:
             return exchange.reply_error(

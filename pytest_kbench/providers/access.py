@@ -296,6 +296,8 @@ def stand_in_variables(settings: Settings) -> dict[str, str]:
             stand_ins |= dict.fromkeys(provider.key_variables, STAND_IN_KEY)
             if not variables.keys() & provider.url_variables:
                 stand_ins |= provider.variables(provider.stand_in_root, STAND_IN_KEY)
+        if provider.name == "openai":  # the Agents SDK would export to OpenAI, which a replay does not allow
+            stand_ins["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
     return stand_ins
 
 
