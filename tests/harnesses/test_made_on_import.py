@@ -13,14 +13,16 @@ import httpx2
 import pytest
 import requests
 
+from pytest_kbench import ScriptedModel
 from pytest_kbench.engine.stand_in_keys import StandInKeys
 from pytest_kbench.gateway.rerouting import Rerouting
 from pytest_kbench.gateway.routes import Routes
+from pytest_kbench.providers.access import stand_in_variables
 from pytest_kbench.providers.loopback import LoopbackServer
 from pytest_kbench.records.harness import HarnessInfo
 from pytest_kbench.records.settings import Settings
 from tests.support.gateway import endings, everything_in
-from tests.support.starting import bare_machine
+from tests.support.starting import bare_machine, loopback_only
 
 KEY = "sk-the-real-key"
 
@@ -132,7 +134,7 @@ def test_who_sees_a_stand_in_key(pytester, source, sees, left):
         seen = __import__("own_file").seen
 
     assert (seen, os.environ.pop("OPENAI_API_KEY", None)) == (sees, left)
-    assert builtins.__import__ is original and "OPENAI_BASE_URL" not in os.environ
+    assert builtins.__import__ is original and not [name for name in os.environ if name.startswith("OPENAI_")]
 
 
 BOT = """
@@ -197,3 +199,56 @@ def test_it_is_traced_capped_and_replayed_beside_ordinary_tests(project, bot, kb
     options = ["--kbench-max-trial-cost=0.001", "--kbench-run-dir=run"]
     done = project.pytest(*bot, *options, env=model.env("openai"))
     assert list(endings(project).values()) == [("agent_error", "cost_cap")] and "3 passed" in done.out
+
+
+@pytest.mark.slow
+def test_ordinary_tests_can_use_a_module_that_the_option_imported(project, bot, kbench_scripted_model):
+    (project.path / "conftest.py").unlink()
+    model = kbench_scripted_model(["Hi."])
+    options = [*bot, "--kbench-harness=bot:agent", "--kbench-attempts=2"]
+
+    done = project.pytest(*options, "--kbench-record=tape", env=model.env("openai"))
+    assert "5 passed" in done.out and "before" not in everything_in(project.path / "tape")
+    done = project.pytest(*options, "--kbench-replay=tape", "--kbench-concurrency=2", env=model.env("openai"))
+    assert "5 passed" in done.out and len(model.requests) == 8
+
+
+def test_a_replay_turns_off_the_agents_sdks_export_and_leaves_a_real_key_alone(tmp_path):
+    (tmp_path / "providers.txt").write_text("openai")
+    settings = Settings(root=tmp_path, replay=tmp_path, env={"OPENAI_API_KEY": KEY})
+    assert stand_in_variables(settings) == {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+
+
+SDK_CLIENTS = """
+    import anthropic, openai, pytest
+    from google import genai
+
+    HELLO = [{"role": "user", "content": "Hello"}]
+    claude, gemini = anthropic.Anthropic(), genai.Client()
+    azure = openai.AzureOpenAI(api_version="2024-10-21")
+
+    def on_anthropic(text):
+        return claude.messages.create(model="m", max_tokens=9, messages=HELLO).content[0].text
+
+    async def on_gemini(text):
+        return (await gemini.aio.models.generate_content(model="m", contents=text)).text
+
+    def on_azure(text):
+        return azure.chat.completions.create(model="m", messages=HELLO).choices[0].message.content
+
+    @pytest.mark.parametrize("kbench_harness", [on_anthropic, on_gemini, on_azure], indirect=True)
+    def test_it(kbench_harness):
+        outcome = kbench_harness.run("Hello")
+        assert (outcome.text, outcome.usage.input_tokens) == ("Hi.", 1000)
+"""
+
+
+@pytest.mark.slow
+def test_the_other_providers_own_clients(project):
+    bare_machine(project)
+    project.write("test_it.py", SDK_CLIENTS)
+    with loopback_only(), ScriptedModel(["Hi."]) as model:
+        done = project.pytest("--kbench-record=tape", env=model.env("anthropic", "gemini", "azure"))
+        assert "3 passed" in done.out
+        done = project.pytest("--kbench-replay=tape")
+    assert "3 passed" in done.out and len(model.requests) == 3
