@@ -1,6 +1,7 @@
 # Agent frameworks. They pin SDK releases of their own, so they stay out of the tests' environment.
+# A newer pydantic-ai may word its requests otherwise: then run examples/support/record.py.
 frameworks="$KBENCH_TEST_TOOLS/frameworks"
-framework_packages="openai-agents pydantic-ai-slim[openai] langchain langchain-openai langgraph"
+framework_packages="openai-agents==0.28.* pydantic-ai-slim[openai]==2.82.* langchain-openai==1.8.* langgraph==1.3.*"
 if [ "$(cat "$frameworks/installed" 2>/dev/null)" != "$framework_packages" ]; then
     rm -rf "$frameworks"
     # shellcheck disable=SC2086
@@ -8,11 +9,4 @@ if [ "$(cat "$frameworks/installed" 2>/dev/null)" != "$framework_packages" ]; th
     echo "$framework_packages" >"$frameworks/installed"
 fi
 
-ai_sdk="$KBENCH_TEST_TOOLS/ai-sdk"
-ai_sdk_packages="ai @ai-sdk/openai @ai-sdk/anthropic zod"
-if [ "$(cat "$ai_sdk/installed" 2>/dev/null)" != "$ai_sdk_packages" ]; then
-    mkdir -p "$ai_sdk"
-    # shellcheck disable=SC2086
-    npm install --prefix "$ai_sdk" --no-audit --no-fund --loglevel=error $ai_sdk_packages
-    echo "$ai_sdk_packages" >"$ai_sdk/installed"
-fi
+npm_install ai-sdk ai@6 @ai-sdk/openai@3 @ai-sdk/anthropic@3 zod@4
