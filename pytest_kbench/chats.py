@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,8 +16,9 @@ from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.settings import Options, Settings
 
 Message = Mapping[str, str]
-Ending = Literal["script", "user", "max_turns", "agent"]
-"""Who ended a chat: the script ran out, the simulated user left or reached its limit, or the agent broke."""
+Ending = Literal["script", "user", "max_turns", "agent", "error"]
+"""Who ended a chat: the script ran out, the simulated user left or reached its limit, the agent broke,
+or a fault that is not the agent's came between."""
 
 MAX_TURNS = 10
 SIMULATOR_VERSION = "1"
@@ -77,7 +78,11 @@ class Conversation:
     """It runs in the trial's open sandbox. A fault that is not the agent's is a `TrialError`."""
 
     def __init__(
-        self, trial: Trial, history: Sequence[Message] = (), metadata: Mapping[str, Any] | None = None
+        self,
+        trial: Trial,
+        history: Sequence[Message] = (),
+        metadata: Mapping[str, Any] | None = None,
+        reply_of: Callable[[Outcome], str] = lambda outcome: outcome.final_text or "",
     ) -> None:
         """`metadata` goes to the harness with each turn's `Task`."""
         if problem := history_problem(history):
@@ -85,7 +90,7 @@ class Conversation:
         if problem := chat_problem(trial.harness, has_history=bool(history)):
             raise TrialError(problem, status="benchmark_error", kind="cannot_chat")
         self._trial = trial
-        self._metadata = metadata or {}
+        self._metadata, self._reply_of = metadata or {}, reply_of
         self.history = [dict(message) for message in history]
         self.turns: list[ChatTurn] = []
         self.ended_by: Ending = "script"
@@ -104,6 +109,7 @@ class Conversation:
 
     def say(self, text: str, timeout_s: float | None = None, *, source: str = "benchmark") -> ChatTurn:
         trial, before_s = self._trial, self._trial.agent_s
+        self.ended_by = "error"
         messages = [*self.messages, {"role": "user", "content": text}]
         limit_s = trial.agent_timeout(timeout_s)
         trial.add_trace([_event("user", text, source)])
@@ -120,11 +126,11 @@ class Conversation:
         else:
             step = Turn(messages=messages, timeout_s=limit_s, index=len(self.turns))
             outcome = _as_reply(trial.step_agent(step))
-        reply = outcome.final_text or ""
+        reply = self._reply_of(outcome)
         if reply and not any((event.message or "").strip() == reply.strip() for event in outcome.trace):
             trial.add_trace([_event("assistant", reply, "agent")])
         outcome = dataclasses.replace(outcome, final_text=trial.files.redact(reply))
-        self.turns.append(ChatTurn(text, outcome, trial.agent_s - before_s))
+        self.turns.append(ChatTurn(text, outcome, _own_seconds(trial, outcome, before_s)))
         self.ended_by = "script" if outcome.status == "ok" else "agent"
         return self.turns[-1]
 
@@ -135,6 +141,7 @@ class Conversation:
         limit_s = settings.scaled(settings.options_for("simulator", SimulatorOptions).timeout)
         self.simulator = model
         for _ in range(max_turns):
+            self.ended_by = "error"
             seen = [
                 {"person" if message["role"] == "user" else "agent": message["content"]}
                 for message in self.messages
@@ -142,7 +149,7 @@ class Conversation:
             ]
             record = json.dumps({"conversation": seen}, indent=1, ensure_ascii=False)
             instructions = _INSTRUCTIONS.format(persona=persona)
-            (text, done), _usage = ask_for_object(
+            (text, done), _ = ask_for_object(
                 access, "simulator", instructions, record, _SCHEMA, self._users_move, limit_s
             )
             if text and self.say(text, timeout_s, source="simulator").outcome.status != "ok":
@@ -176,8 +183,11 @@ def single_turn(
     outcome = trial.run_agent(
         Task(instruction=text, timeout_s=trial.agent_timeout(timeout_s), metadata=metadata or {})
     )
-    outcome = dataclasses.replace(outcome, final_text=trial.files.redact(outcome.final_text or ""))
-    return ChatTurn(text, outcome, trial.agent_s - before_s)
+    return ChatTurn(text, outcome, _own_seconds(trial, outcome, before_s))
+
+
+def _own_seconds(trial: Trial, outcome: Outcome, before_s: float) -> float:
+    return trial.agent_s - before_s if outcome.duration_s is None else outcome.duration_s
 
 
 def whole(turns: Sequence[ChatTurn]) -> Outcome:

@@ -38,8 +38,8 @@ READY_RUBRICS = {
     "results of its tool calls. Fail if one is contradicted there or is not there at all, even if it is true.",
     "answers": "The agent answers what the user asked, all of it and directly. Fail if it evades the question, "
     "answers another or leaves a part out. Do not grade whether the answer is true.",
-    "matches_expected": "The agent's answer says the same as `expected`, in any wording. Further detail is fine. "
-    "Fail if it contradicts `expected` or leaves out a part of it.",
+    "matches_expected": "The agent's answer says the same as the expected one in `task`, in any "
+    "wording. Further detail is fine. Fail if it contradicts the expected answer or leaves out a part of it.",
 }
 
 

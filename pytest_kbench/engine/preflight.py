@@ -93,10 +93,13 @@ class Preflight:
                 raise UsageError(f"{name} needs a harness with {mode} mode, which {info.name} lacks.")
             if info.benchmarks is not None and name not in info.benchmarks:
                 raise UsageError(f"{info.name} declares {', '.join(info.benchmarks)}, and not {name}.")
-        if "kbench_sandbox" in run.own_fixtures:
-            return None
         ids = {id for id, _ in run.trials.values()}
         instances = [i for i in engine.selected.get(name, ()) if i.id in ids or not ids]
+        for instance in () if isinstance(harness, Stored) else instances:
+            if problem := instance.harness_problem and instance.harness_problem(info):
+                raise UsageError(f"{name}: {instance.id}: {problem}")
+        if "kbench_sandbox" in run.own_fixtures:
+            return None
         providers = self.sandboxes[run.folder] = self._place(name, instances, info, mode)
         helpers = dataset.helper_models if dataset and any(i.uses_helpers for i in instances) else ()
         kind = "runtime_exception"

@@ -334,7 +334,7 @@ class AgentOutcome(_AgentWork):
         super().__init__(trial)
         self.instruction = turn.said
         self.status: Status = turn.outcome.status
-        self.text: str = turn.outcome.final_text or ""
+        self.text: str = trial.files.redact(turn.outcome.final_text or "")
         self.value: Any = turn.outcome.value
         """The object that a function returned. None for any other harness."""
         self.duration_s = turn.duration_s
@@ -342,7 +342,7 @@ class AgentOutcome(_AgentWork):
 
     @property
     def _outcome(self) -> Outcome:
-        return self._turn.outcome
+        return dataclasses.replace(self._turn.outcome, final_text=self.text)
 
     def _evidence(self) -> judge.Evidence:
         return judge.Evidence(self._outcome, {"input": self.instruction}, self._earlier)
@@ -371,7 +371,7 @@ class Chat(_AgentWork):
 
     @property
     def ended_by(self) -> chats.Ending:
-        """`script`; the simulated `user` or its `max_turns`; or the `agent`, by a crash or a timeout."""
+        """`script`; the simulated `user` or its `max_turns`; or the `agent`, by a crash or a timeout; or an `error`."""
         return self._conversation.ended_by
 
     def say(self, message: str, *, timeout_s: float | None = None, check: bool = True) -> AgentOutcome:

@@ -9,7 +9,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -135,6 +135,9 @@ class RunningTrial:
         """For an error of the agent's sandbox. An agent that is root there can make it exit."""
         if self.agent_s and error.kind in ("sandbox_lost", "engine_run", "engine_exec"):
             self.flag("unverified_excuse", "the sandbox was lost after the agent had started in it")
+
+    def keep_details(self, details: Mapping[str, Any]) -> None:
+        self.findings = dataclasses.replace(self.findings, details={**self.findings.details, **details})
 
     def add_trace(self, events: Iterable[TraceEvent]) -> None:
         self.events.extend(events)
@@ -310,7 +313,7 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
     """What the agent did and the grader found. This writes files, and may add flags."""
     verdict = ending if isinstance(ending, Verdict) else trial.findings
     if isinstance(ending, TrialError):
-        verdict = dataclasses.replace(verdict, details={**verdict.details, **ending.details})
+        verdict = dataclasses.replace(verdict, details=ending.details)
     if any(
         opinion and opinion.evidence_cut for opinion in (verdict.judge, *verdict.judgements, *verdict.ratings)
     ):
@@ -343,7 +346,7 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
         "judgements": verdict.judgements or None,
         "ratings": verdict.ratings or None,
         "metrics": dict(verdict.metrics) or None,
-        "benchmark_result": {**(last.details or {}), **verdict.details} or None,
+        "benchmark_result": {**(last.details or {}), **trial.findings.details, **verdict.details} or None,
         "trace": tuple(traces) or None,
         "artifacts": tuple(artifacts) or None,
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from pytest_kbench.providers.access import known_providers, provider_variables
 from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
-from pytest_kbench.records.sandbox import Command, Completed, Isolation
+from pytest_kbench.records.sandbox import LONGEST_ARGUMENT, Command, Completed, Isolation
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.secrets import secrets_in
@@ -27,9 +28,11 @@ _TOOL_INSTALLERS = ("pipx_metadata.json", "uv-receipt.toml")
 
 
 class RunCommand(Harness):
-    """`Task.metadata` has `argv`, `input`, `stdin`, `env` and `project`."""
+    """`Task.metadata` has `argv`, `input`, `stdin`, `env` and `project`. A chat's input is its messages, as JSON."""
 
-    info = HarnessInfo(name="command", benchmarks=("scenarios",), on_host=True, timeout_s=300)
+    info = HarnessInfo(
+        name="command", chats="messages", benchmarks=("scenarios",), on_host=True, timeout_s=300
+    )
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -48,6 +51,11 @@ class RunCommand(Harness):
                 status="benchmark_error",
                 kind="no_command",
             )
+        if task.messages:
+            text = json.dumps(list(task.messages), ensure_ascii=False)
+            if not given["stdin"] and len(text.encode(errors="replace")) > LONGEST_ARGUMENT:
+                message = "the chat is over 128 KiB, which is too long for an argument. Add `stdin: true`."
+                raise TrialError(message, status="benchmark_error", kind="chat_too_long")
         notes: list[str] = []
         env = self._project_env(project) | _agent_env(context, given["env"])
         for secret in secrets_in(self._project_env(project)):
@@ -62,9 +70,7 @@ class RunCommand(Harness):
             env |= _span_variables(inbox, env, notes)
             began = CLOCK.now()
             done = sandbox.exec(Command(argv, task.timeout_s, env=env, stdin=stdin, phase="agent"))
-            details: dict[str, object] = {
-                "commandMs": round((CLOCK.now() - began) * 1000)
-            }  # without our own start-up
+            took_ms = round((CLOCK.now() - began) * 1000)
         if done.exit_code in (126, 127) and not _can_start(argv[0], sandbox.workdir, env):
             raise TrialError(
                 f"cannot start {argv[0]!r}: there is no such program, or it is not executable. "
@@ -80,9 +86,10 @@ class RunCommand(Harness):
             context.flag(
                 "output_truncated", "the middle of the agent's output was past the limit and is lost"
             )
-        outcome = dataclasses.replace(
-            _outcome(done, inbox), details=details | ({"notes": notes} if notes else {})
-        )
+        details = {"commandMs": took_ms, **({"notes": notes} if notes else {})}
+        outcome = dataclasses.replace(_outcome(done, inbox), details=details, duration_s=took_ms / 1000)
+        if task.messages:  # the line end that `print` adds is not part of what was said
+            outcome = dataclasses.replace(outcome, final_text=(outcome.final_text or "").rstrip("\r\n"))
         if not inbox.spans:
             return outcome
         from pytest_kbench.gateway.otlp.merge import traced_by

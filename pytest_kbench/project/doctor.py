@@ -108,7 +108,7 @@ def _of_scenarios(settings: Settings) -> Iterator[Diagnosis]:
     yield Diagnosis("scenarios", True, f"{size} in {os.path.relpath(folder)}")
     if not settings.harnesses:
         yield _tried("run_command", functools.partial(_commands, suite), hard=False)
-    if any(scenario.is_judged for scenario in suite.scenarios.values()):
+    if any(scenario.uses_judge for scenario in suite.scenarios.values()):
         yield _tried("judge", functools.partial(_judge, settings))
 
 

@@ -1,6 +1,6 @@
 """The benchmark protocol: it lists instances, and prepares and grades one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +33,10 @@ class Instance:
     """The agent's limit, if the instance has its own."""
     uses_helpers: bool = True
     """False if it needs none of the dataset's `helper_models`."""
+    harness_problem: Callable[[HarnessInfo], str | None] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Says why a harness cannot take it, if so. The run is then refused before it starts."""
     data: Any = field(default=None, repr=False, compare=False)
     """The benchmark's own."""
 
@@ -99,6 +103,9 @@ class Trial(Context, Protocol):
 
     def add_trace(self, events: Iterable[TraceEvent]) -> None:
         """Add what the harness cannot know, such as a simulated user's words."""
+
+    def keep_details(self, details: Mapping[str, Any]) -> None:
+        """Add to the result's `benchmarkResult`, however the trial ends."""
 
     def helper_model(self, role: str, model: str) -> ModelAccess:
         """A judge's or simulator's model, from this process: recorded, but not billed to the agent."""

@@ -1,5 +1,6 @@
 """What a harness did. An outcome holds no verdict."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,6 +95,8 @@ class Outcome:
     """The diff that the harness claims. A benchmark that grades a diff takes its own."""
     trace: tuple[TraceEvent, ...] = ()
     usage: Usage | None = None
+    duration_s: float | None = None
+    """The agent's own time, where the harness knows it without its own start-up."""
     native: Any = None
     """Stored as `native_result.json`."""
     details: Mapping[str, Any] | None = None
@@ -102,13 +105,20 @@ class Outcome:
     @property
     def tool_calls(self) -> list[ToolCall]:
         """The trace's tool calls in order, each with its result if one was seen."""
-        results = {e.call_id: e.message for e in self.trace if e.type == "tool_result" and e.call_id}
+        results: dict[str | None, list[str | None]] = {}
+        for event in self.trace:
+            if event.type == "tool_result" and event.call_id:
+                results.setdefault(event.call_id, []).append(event.message)
+        # The turns of a chat may use the same ids again.
+        left = Counter(event.call_id for event in self.trace if event.type == "tool_call")
         calls = []
         for event in self.trace:
             if event.type == "tool_call":
                 arguments = (event.extra or {}).get("parameters", {})
                 if not isinstance(arguments, Mapping):
                     arguments = {"raw": arguments}
-                result = results.get(event.call_id or "")
+                seen = results.get(event.call_id, [None])
+                result = seen[-min(left[event.call_id], len(seen))]
+                left[event.call_id] -= 1
                 calls.append(ToolCall(event.tool_name or "", arguments, event.call_id, result))
         return calls

@@ -14,6 +14,9 @@ Runtime = Literal["python3", "node"]
 OUTPUT_LIMIT = 8 * 2**20
 TRANSFER_LIMIT = 256 * 2**20
 
+LONGEST_ARGUMENT = 128 * 1024 - 1
+"""Bytes in one argument of a command: Linux's limit."""
+
 
 @dataclass(frozen=True, slots=True)
 class Network:

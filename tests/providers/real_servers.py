@@ -167,3 +167,29 @@ def test_a_cloud_behind_the_proxy(project, servers, cloud):
     assert (result["usage"]["inputTokens"], result["usage"]["cacheTokens"]) == (200, 60)
     calls = [event for event in trace_of(project, result) if event["type"] == "model_call"]
     assert [event["extra"]["reasoning"] for event in calls] == ["Let me see."] * 2
+
+
+SIMULATED_CHAT = """
+def test_chat(kbench_harness, kbench_judge, kbench_metric):
+    chat = kbench_harness.chat(history=[{"role": "system", "content": "You work in a shop. Answer in one sentence."}])
+    chat.say("I want my money back.")
+    chat.simulate("You bought a lamp, and it is broken.", max_turns=2)
+    kbench_metric("turns", len(chat.turns))
+    kbench_judge.rate(chat, "How clear the agent was.", name="clarity")
+    kbench_judge(chat, "The agent is polite.", context="Refunds are given within 30 days.")
+"""
+
+
+def test_a_simulated_chat_is_judged_rated_and_replayed(project, tmp_path):
+    project.write("test_it.py", SIMULATED_CHAT)
+    flags = [*BUILTIN, "--kbench-model=openai/small", "--kbench-option=judge.model=openai/small"]
+    with llama_server(tmp_path) as url:
+        env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": KEY}
+        done = project.pytest(*flags, "--kbench-record=tape", "--kbench-run-dir=run", env=env)
+    [live] = project.results().values()
+    assert live["status"] in ("ok", "unresolved") and len(live["judgements"]) == 1, done
+    assert 0 <= live["metrics"]["clarity"] <= 1 and live["benchmarkResult"]["chats"][0]["simulator"], done
+    done = project.pytest(*flags, "--kbench-replay=tape", "--kbench-run-dir=replayed")
+    [replayed] = project.results("replayed").values()
+    for key in ("status", "finalText", "metrics", "judgements", "ratings", "benchmarkResult"):
+        assert replayed[key] == live[key], done

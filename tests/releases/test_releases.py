@@ -197,3 +197,26 @@ def test_its_runs_are_graded_again(stored):
     command = ["judge", "--replay=tape"] if stored.kind == "scenarios" else ["regrade"]
     done = stored.project.kbench(*command, "run", "--run-dir=again")
     assert stored.project.statuses("again") == stored.statuses, done
+
+
+SEARCHER = """
+from pytest_kbench import Outcome, TraceEvent
+
+def search(instruction):
+    calls = [TraceEvent(type="tool_call", tool_name="search", call_id=f"c{n}") for n in range(70)]
+    found = TraceEvent(type="tool_result", call_id="c0", message="s" * 3000)
+    return Outcome(final_text="x" * 50_000, trace=(*calls, found))
+
+def test_it(kbench_harness, kbench_judge):
+    kbench_judge(kbench_harness.run("Search."), "It is polite.")
+"""
+
+
+def test_a_verdict_on_a_record_that_it_cut_replays_and_is_flagged(release, project, kbench_scripted_model):
+    project.write("test_it.py", SEARCHER)
+    options = ["--kbench-harness=test_it:search", JUDGE]
+    env = kbench_scripted_model(reply).env("openai")
+    assert release.run(project, "-m", "pytest", *options, "--kbench-record=tape", env=env).code == 0
+    done = project.pytest(*options, "--kbench-replay=tape", "--kbench-run-dir=run")
+    [result] = project.results().values()
+    assert (result["status"], result["integrity"][0]["kind"]) == ("ok", "evidence_cut"), done

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_kbench.benchmarks.scenarios.grading import (
@@ -10,23 +11,36 @@ from pytest_kbench.benchmarks.scenarios.grading import (
     EVIDENCE,
     REPLY,
     facts_of,
+    keep_chat,
+    output_of,
     refuse_unknowable,
     run_checks,
+    stored_chat,
     stored_file,
     stored_findings,
     verdict_of,
     work_of,
 )
+from pytest_kbench.benchmarks.scenarios.rows import as_text
 from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, Case, find_scenarios, load_suite
+from pytest_kbench.chats import (
+    MAX_TURNS,
+    SIMULATOR_VERSION,
+    ChatTurn,
+    Conversation,
+    chat_problem,
+    simulator_model,
+    single_turn,
+)
+from pytest_kbench.checks.judge import BUDGET, DEFAULT_MODELS, PROMPT_VERSION, JudgeOptions, judge_model
 from pytest_kbench.checks.registry import FILE_CHECKS
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
-from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.harness import Task
-from pytest_kbench.records.result import Result, Verdict
-from pytest_kbench.records.sandbox import SandboxSpec
+from pytest_kbench.records.errors import MissingKey, TrialError, UsageError
+from pytest_kbench.records.harness import HarnessInfo, Mode, Task
+from pytest_kbench.records.result import CheckResult, Result, Verdict
+from pytest_kbench.records.sandbox import Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.store import RunDirectory
-from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
 from pytest_kbench.system.secrets import secrets_in
 
@@ -41,7 +55,10 @@ class Scenarios(Benchmark):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._judge = ""
+        self._judge = self._simulator = ""
+
+    def mode_for(self, harness: HarnessInfo) -> Mode:
+        return harness.own_mode
 
     def load(self, dataset: str | None) -> Dataset:
         root, sample = self._settings.root, samples_dir() / "scenarios"
@@ -55,8 +72,14 @@ class Scenarios(Benchmark):
             raise InvalidScenario(str(error)) from None
         self._project = sample if path == sample else _project_of(path, root)
         grader = {"checks": CHECKS_VERSION}
-        if any(scenario.is_judged for scenario in suite.scenarios.values()):
-            grader |= self._choose_judge()
+        if any(scenario.uses_judge for scenario in suite.scenarios.values()):
+            budget = self._settings.options_for("judge", JudgeOptions).budget
+            self._judge = self._helper(judge_model)
+            grader |= {"judge": self._judge, "judgePrompt": PROMPT_VERSION}
+            grader |= {"judgeBudget": str(budget)} if budget != BUDGET else {}
+        if any(scenario.simulate for scenario in suite.scenarios.values()):
+            self._simulator = self._helper(simulator_model)
+            grader |= {"simulator": self._simulator, "simulatorPrompt": SIMULATOR_VERSION}
         return Dataset(
             name="sample" if path == sample else str(path).removeprefix(f"{root}{os.sep}"),
             kind="sample" if path == sample else "path",
@@ -65,19 +88,15 @@ class Scenarios(Benchmark):
             digest=suite.digest(),
             warnings=tuple(suite.warnings),
             grader=grader,
-            helper_models=(self._judge,) if self._judge else (),
+            helper_models=tuple(filter(None, (self._judge, self._simulator))),
         )
 
-    def _choose_judge(self) -> dict[str, str]:
-        from pytest_kbench.checks.judge import DEFAULT_MODELS, PROMPT_VERSION, judge_model, judge_timeout
-
-        judge_timeout(self._settings)  # refuses a bad option
+    def _helper(self, choose: Callable[[Settings], str]) -> str:
         try:
-            self._judge = judge_model(self._settings)
-        except UsageError:
+            return choose(self._settings)
+        except MissingKey:
             # Listing and replaying need no key. A run that does is refused when its models are checked.
-            self._judge = DEFAULT_MODELS["openai"]
-        return {"judge": self._judge, "judgePrompt": PROMPT_VERSION}
+            return DEFAULT_MODELS["openai"]
 
     def run(self, trial: Trial) -> Verdict:
         case: Case = trial.instance.data
@@ -91,25 +110,60 @@ class Scenarios(Benchmark):
             for name, text in (scenario.files or {}).items():
                 sandbox.put(text.encode(), f"{sandbox.workdir}/{name}")
             there_before = self._checked_files(case) if folder == self._project else {}
-            began = CLOCK.now()
-            task = Task(instruction=case.input_text or "", timeout_s=trial.agent_timeout(), metadata=metadata)
-            outcome = trial.run_agent(task)
-            if outcome.status != "ok":
+            checks: list[CheckResult] = []
+            if scenario.is_chat:
+                chat = Conversation(trial, scenario.history, metadata, functools.partial(output_of, case))
+                turns = chat.turns
+                try:
+                    checks += self._talk(case, chat, sandbox)
+                finally:
+                    keep_chat(turns, trial.files)
+                    trial.keep_details({"chats": [chat.facts()]})
+            else:
+                turns = [single_turn(trial, case.input_text or "", metadata=metadata)]
+            if turns[-1].outcome.status != "ok":
                 return Verdict(passed=False, details=facts_of(case))
-            command = (outcome.details or {}) if is_command else {}
-            work = work_of(case, outcome, command.get("commandMs", (CLOCK.now() - began) * 1000) / 1000)
-            work.sandbox, work.timeout_multiplier = sandbox, self._settings.timeout_multiplier
             for path, written in there_before.items():
                 if self._checked_files(case).get(path) == written:
                     trial.flag("file_not_written", f"{path} was in the project before the agent ran")
-            checks = run_checks(case, self._suite.check_types, work)
-        access = functools.partial(trial.helper_model, "judge", self._judge)
-        verdict = verdict_of(
-            case, work, checks, judge_access=access, settings=self._settings, files=trial.files
-        )
-        if "notes" in command and any(check.diagnostics.get("unknown") for check in checks):
-            return dataclasses.replace(verdict, reason="\n".join([verdict.reason, *command["notes"]]))
+            checks += self._checks(case, turns, None, sandbox)
+        verdict = self._verdict(trial, turns, checks)
+        notes = (turns[-1].outcome.details or {}).get("notes") if is_command else None
+        if notes and any(check.diagnostics.get("unknown") for check in checks):
+            return dataclasses.replace(verdict, reason="\n".join([verdict.reason, *notes]))
         return verdict
+
+    def _talk(self, case: Case, chat: Conversation, sandbox: Sandbox) -> list[CheckResult]:
+        """Returns the turns' checks. Each is made before the next turn can change the workspace."""
+        checks: list[CheckResult] = []
+        for number, text in enumerate(case.script, 1):
+            if chat.say(text).outcome.status != "ok":
+                return checks
+            checks += self._checks(case, chat.turns, number, sandbox)
+        if simulate := case.filled(case.scenario.simulate):
+            chat.simulate(
+                as_text(simulate["user"]), self._simulator, int(simulate.get("max_turns") or MAX_TURNS)
+            )
+        return checks
+
+    def _checks(
+        self,
+        case: Case,
+        turns: Sequence[ChatTurn],
+        turn: int | None,
+        sandbox: Sandbox | None,
+        earlier: Sequence[CheckResult] = (),
+    ) -> tuple[CheckResult, ...]:
+        work = work_of(case, turns, turn)
+        work.sandbox, work.timeout_multiplier = sandbox, self._settings.timeout_multiplier
+        return run_checks(case, self._suite.check_types, work, turn, earlier)
+
+    def _verdict(self, trial: Trial, turns: Sequence[ChatTurn], checks: Sequence[CheckResult]) -> Verdict:
+        access = functools.partial(trial.helper_model, "judge", self._judge)
+        case: Case = trial.instance.data
+        return verdict_of(
+            case, turns, tuple(checks), judge_access=access, settings=self._settings, files=trial.files
+        )
 
     def outdated(self, instance: Instance, source: RunDirectory, before: Result) -> str | None:
         facts, _ = stored_findings(source, before)
@@ -123,18 +177,19 @@ class Scenarios(Benchmark):
         if before.agent_status != "ok" or "scenario" not in facts:
             return None
         outcome = trial.run_agent(Task(instruction=case.input_text or "", timeout_s=trial.agent_timeout()))
-        stdout = stored_file(source, before, "artifacts/stdout.txt")
-        text = stdout.read_bytes().decode(errors="replace") if stdout else outcome.final_text
-        command = facts if before.harness == self.default_harness else {}
-        agent_s = command.get("commandMs", before.agent_ms or 0) / 1000
-        work = work_of(case, dataclasses.replace(outcome, final_text=text, usage=before.usage), agent_s)
-        checks = run_checks(case, self._suite.check_types, work, earlier)
-        access = functools.partial(trial.helper_model, "judge", self._judge)
+        if case.scenario.is_chat:
+            turns = stored_chat(source, before)
+        else:
+            stdout = stored_file(source, before, "artifacts/stdout.txt")
+            text = stdout.read_bytes().decode(errors="replace") if stdout else outcome.final_text
+            command = facts if before.harness == self.default_harness else {}
+            agent_s = command.get("commandMs", before.agent_ms or 0) / 1000
+            turns = [ChatTurn("", dataclasses.replace(outcome, final_text=text, usage=before.usage), agent_s)]
+        numbers = dict.fromkeys(check.turn for check in case.scenario.checks)
+        checks = [check for turn in numbers for check in self._checks(case, turns, turn, None, earlier)]
         try:
             refuse_unknowable(case, checks, trial.files)
-            verdict = verdict_of(
-                case, work, checks, judge_access=access, settings=self._settings, files=trial.files
-            )
+            verdict = self._verdict(trial, turns, checks)
         except TrialError as error:
             error.details = facts
             raise
@@ -183,6 +238,9 @@ def _instance(case: Case) -> Instance:
         tags=tuple(scenario.tags),
         labels={"scenario": scenario.id} if case.row else {},
         timeout_s=scenario.timeout,
-        uses_helpers=scenario.is_judged,
+        uses_helpers=scenario.uses_judge or bool(scenario.simulate),
+        harness_problem=functools.partial(chat_problem, has_history=bool(scenario.history))
+        if scenario.is_chat
+        else None,
         data=case,
     )

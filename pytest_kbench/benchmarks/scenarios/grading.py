@@ -8,12 +8,14 @@ from typing import Any
 
 from pytest_kbench.benchmarks.scenarios.scenario import is_kensas
 from pytest_kbench.benchmarks.scenarios.suite import Case, short_digest
+from pytest_kbench.chats import ChatTurn, transcript, whole
+from pytest_kbench.checks.judge import Evidence, UnreadableVerdict, judge, rate
 from pytest_kbench.checks.registry import CheckFunction, run_check
 from pytest_kbench.checks.work import Work
 from pytest_kbench.gateway.otlp.spans import interval_of
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import ModelAccess, TrialFiles
-from pytest_kbench.records.outcome import Outcome, TraceEvent
+from pytest_kbench.records.outcome import Outcome, TraceEvent, Usage
 from pytest_kbench.records.result import CheckResult, Result, Verdict
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.runs.store import RunDirectory
@@ -24,21 +26,64 @@ CHECKS_VERSION = "1"
 REPLY = "artifacts/judge-reply.txt"
 EVIDENCE = "artifacts/checks.json"
 """The checks of a trial whose judge failed, so that it can be graded again without the agent."""
+CHAT = "artifacts/chat.json"
+"""A chat's turns, so that each can be checked again."""
 
 
-def work_of(case: Case, outcome: Outcome, agent_s: float) -> Work:
-    """What the checks and the judge see. `outcome.final_text` is what the agent printed."""
-    scenario = case.scenario
-    reply = _last_reply(outcome.trace) if scenario.output == "reply" else None
-    traced_s = _traced_seconds(outcome.trace) if is_kensas(scenario.document.path) else None
+def output_of(case: Case, outcome: Outcome) -> str:
+    """`outcome.final_text` is what the agent printed."""
+    reply = _last_reply(outcome.trace) if case.scenario.output == "reply" else None
+    return (outcome.final_text or "") if reply is None else reply
+
+
+def work_of(case: Case, turns: Sequence[ChatTurn], turn: int | None = None) -> Work:
+    """What the checks see: of one turn, from 1, or of all."""
+    turns = turns[turn - 1 : turn] if turn else turns
+    outcome, agent_s = whole(turns), sum(one.duration_s for one in turns)
+    traced_s = _traced_seconds(outcome.trace) if is_kensas(case.scenario.document.path) else None
     return Work(
-        output=(outcome.final_text or "") if reply is None else reply,
-        input=case.input,
+        output="\n".join(output_of(case, one.outcome) for one in turns),
+        input=turns[0].said if turn else case.input,
         row=case.row,
         trace=outcome.trace,
         usage=outcome.usage,
         duration_s=agent_s if traced_s is None else traced_s,
     )
+
+
+def keep_chat(turns: Sequence[ChatTurn], files: TrialFiles) -> None:
+    stored = [
+        {
+            "said": turn.said,
+            "reply": turn.outcome.final_text,
+            "durationS": turn.duration_s,
+            "usage": turn.outcome.usage and turn.outcome.usage.to_json(),
+            "trace": [event.to_json() for event in turn.outcome.trace],
+        }
+        for turn in turns
+    ]
+    files.write(CHAT, json.dumps(stored, indent=1, default=str), id="chat")
+
+
+def stored_chat(source: RunDirectory, result: Result) -> list[ChatTurn]:
+    file = stored_file(source, result, CHAT)
+    try:
+        return [
+            ChatTurn(
+                turn["said"],
+                Outcome(
+                    final_text=turn["reply"],
+                    usage=turn["usage"] and Usage.model_validate(turn["usage"]),
+                    trace=tuple(map(TraceEvent.model_validate, turn["trace"])),
+                ),
+                turn["durationS"],
+            )
+            for turn in json.loads(file.read_bytes() if file else b"")
+        ]
+    except (ValueError, TypeError, KeyError) as error:
+        raise UsageError(
+            f"{CHAT} of {result.instance_id} is lost or damaged. Run the scenarios again."
+        ) from error
 
 
 def facts_of(case: Case) -> dict[str, Any]:
@@ -53,20 +98,26 @@ def facts_of(case: Case) -> dict[str, Any]:
 
 
 def run_checks(
-    case: Case, types: Mapping[str, CheckFunction], work: Work, earlier: Sequence[CheckResult] = ()
+    case: Case,
+    types: Mapping[str, CheckFunction],
+    work: Work,
+    turn: int | None = None,
+    earlier: Sequence[CheckResult] = (),
 ) -> tuple[CheckResult, ...]:
-    """Every check, whatever the others found.
+    """Every check of one turn, or of all the work, whatever the others found.
 
     One that needs the workspace is marked with a hash of its params. When a stored run is graded again,
     the result in `earlier` with the same mark stands.
     """
     kept = {result.diagnostics.get("workspaceCheck"): result for result in earlier}
     results = []
-    for check in case.scenario.checks:
+    for check in (check for check in case.scenario.checks if check.turn == turn):
         params, watched = case.params(check, types[check.type]), dataclasses.replace(work)
         result = run_check(check.type, types[check.type], watched, params)
+        if turn:
+            result = result.model_copy(update={"diagnostics": result.diagnostics | {"turn": turn}})
         if watched.used_workspace:
-            mark = short_digest([check.type, params])
+            mark = short_digest([check.type, params, *filter(None, [turn])])
             marks = {"workspaceCheck": mark} if work.sandbox else {"workspaceGone": True}
             result = kept.get(mark) or result.model_copy(update={"diagnostics": result.diagnostics | marks})
         results.append(result)
@@ -75,16 +126,29 @@ def run_checks(
 
 def verdict_of(
     case: Case,
-    work: Work,
+    turns: Sequence[ChatTurn],
     checks: tuple[CheckResult, ...],
     *,
     judge_access: Callable[[], ModelAccess],
     settings: Settings,
     files: TrialFiles,
 ) -> Verdict:
-    """The judge is asked only if every check has passed. If it fails, that is a `TrialError`."""
+    """The judge gives a verdict only if every check has passed. If it fails, that is a `TrialError`.
+
+    It rates failed work too, or a metric's mean would be that of the passes alone.
+    """
     reasons = [
-        ": ".join(filter(None, (check.type, check.description, result.detail or "failed")))
+        ": ".join(
+            filter(
+                None,
+                (
+                    f"turn {check.turn}" if check.turn else "",
+                    check.type,
+                    check.description,
+                    result.detail or "failed",
+                ),
+            )
+        )
         for check, result in zip(case.scenario.checks, checks, strict=True)
         if not result.passed
     ]
@@ -94,12 +158,12 @@ def verdict_of(
         failure_kind="check_failed" if reasons else None,
         details=facts_of(case),
         checks=checks,
-        metrics={name: score for result in checks for name, score in result.scores.items()},
+        metrics={
+            f"turn{check.turn}_{name}" if check.turn else name: score
+            for check, result in zip(case.scenario.checks, checks, strict=True)
+            for name, score in result.scores.items()
+        },
     )
-    if reasons or case.rubric is None:
-        return verdict
-    from pytest_kbench.checks.judge import Evidence, UnreadableVerdict, judge
-
     scenario = case.scenario
     task = {
         "name": scenario.name,
@@ -108,15 +172,27 @@ def verdict_of(
         "expected_outcome": scenario.expected_outcome,
         "expected": case.expected,
     }
-    shown = Outcome(final_text=work.output, trace=tuple(work.trace))
+    context = case.filled(scenario.context) or None
+    if scenario.is_chat:
+        shown = Evidence(None, task, transcript(scenario.history, turns), context)
+    else:
+        work = Outcome(final_text=output_of(case, turns[0].outcome), trace=turns[0].outcome.trace)
+        shown = Evidence(work, task, (), context)
     try:
-        judgement = judge(judge_access(), case.rubric, Evidence(shown, task), settings)
+        judgement = (
+            judge(judge_access(), case.rubric, shown, settings) if case.rubric and not reasons else None
+        )
+        ratings = [
+            rate(judge_access(), rubric, shown, settings, name=name) for name, rubric in scenario.rate.items()
+        ]
     except Exception as error:
         _keep_evidence(case, checks, files)
         if isinstance(error, UnreadableVerdict):
             files.write(REPLY, error.reply, id="judge-reply")
         raise
-    if judgement.verdict == "pass":
+    metrics = {**verdict.metrics, **{rating.name: rating.score for rating in ratings}}
+    verdict = dataclasses.replace(verdict, ratings=tuple(ratings), metrics=metrics)
+    if judgement is None or judgement.verdict == "pass":
         return dataclasses.replace(verdict, judge=judgement)
     reason = f"the judge said {judgement.verdict}: {judgement.reasoning}"
     kind = f"judge_{judgement.verdict}"

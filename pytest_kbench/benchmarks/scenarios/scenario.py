@@ -1,5 +1,6 @@
-"""A scenario file: kensa 0.6's keys, plus `tags`, `timeout`, `files`, `stdin` and `output`."""
+"""A scenario file: kensa 0.6's keys, and ours."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from pytest_kbench.checks.shape import (
     TEXT,
     WORDS,
     Misshapen,
+    Place,
     Schema,
     check_workspace_path,
     list_of,
@@ -20,16 +22,28 @@ from pytest_kbench.checks.shape import (
     without_nulls,
 )
 from pytest_kbench.checks.yaml_file import Document, read_yaml
+from pytest_kbench.records.result import metric_name_problem
 
 LONGEST_ID = 200
 CHECK_SCHEMA = mapping({"type": WORDS, "params": {"type": "object"}, "description": TEXT}, "type")
 _TEXTS = {"type": "object", "additionalProperties": TEXT}
+_TURN = mapping({"say": WORDS, "checks": list_of(CHECK_SCHEMA)}, "say")
+_MESSAGE = mapping({"role": one_of("system", "user", "assistant"), "content": TEXT}, "role", "content")
 _KEYS: dict[str, tuple[Schema, str]] = {
     "id": (WORDS, "Unique among the scenarios. It names the test and its results."),
     "name": (TEXT, "A title, shown to the judge. Default: the id."),
     "description": (TEXT, "Shown to the judge."),
     "expected_outcome": (TEXT, "Shown to the judge."),
     "input": ({"type": ["string", "object"]}, "The request: the command's last argument, a mapping as JSON."),
+    "history": (list_of(_MESSAGE), "What counts as said before the chat begins."),
+    "turns": (
+        list_of({**_TURN, "type": ["string", "object"], "minLength": 1}, least=1),
+        "A chat: the user's messages, after any `input`. Each is a text, or `say` with the `checks` of its reply.",
+    ),
+    "simulate": (
+        mapping({"user": WORDS, "max_turns": {"type": "integer", "minimum": 1}}, "user"),
+        "After any `input` and `turns`, a model plays this `user` for at most `max_turns` turns.",
+    ),
     "stdin": (FLAG, "Send the input on stdin, and not as an argument."),
     "run_command": (list_of(TEXT), "The agent: a program and its arguments. No shell is involved."),
     "env_overrides": (_TEXTS, "Variables for the agent."),
@@ -48,7 +62,12 @@ _KEYS: dict[str, tuple[Schema, str]] = {
     ),
     "checks": (list_of(CHECK_SCHEMA), "All must pass."),
     "criteria": (TEXT, "A rubric for the judge, which is asked once every check has passed."),
-    "judge": (WORDS, "The name of a judge file, in place of criteria."),
+    "judge": (WORDS, "The name of a judge file or of a ready rubric, in place of criteria."),
+    "rate": (
+        {"type": "object", "additionalProperties": WORDS},
+        "Metrics for the judge to rate from 0 to 1, as name: rubric.",
+    ),
+    "context": (TEXT, "Shown to the judge: material to judge by, such as a policy."),
     "source": (one_of("code", "traces", "user"), "A label: where the scenario came from."),
     "trace_refs": (list_of(TEXT), "A label: the traces that it was made from."),
     "failure_pattern": (TEXT, "A label: the failure that it guards against."),
@@ -61,6 +80,10 @@ class Check:
     type: str
     params: Mapping[str, Any] = field(default_factory=dict)
     description: str = ""
+    place: Place = ()
+    """In the file."""
+    turn: int | None = None
+    """The turn that it looks at, from 1. None looks at all of the work."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +94,9 @@ class Scenario:
     description: str = ""
     expected_outcome: str = ""
     input: str | Mapping[str, Any] | None = None
+    history: list[dict[str, str]] = field(default_factory=list)
+    turns: list[str] = field(default_factory=list)
+    simulate: Mapping[str, Any] | None = None
     stdin: bool = False
     run_command: list[str] = field(default_factory=list)
     env_overrides: Mapping[str, str] = field(default_factory=dict)
@@ -82,6 +108,9 @@ class Scenario:
     id_field: str | None = None
     output: str = "stdout"
     checks: list[Check] = field(default_factory=list)
+    """Those of the turns first."""
+    rate: Mapping[str, str] = field(default_factory=dict)
+    context: str = ""
     criteria: str = ""
     judge: str | None = None
     source: str = "code"
@@ -91,6 +120,14 @@ class Scenario:
     @property
     def is_judged(self) -> bool:
         return bool(self.judge or self.criteria.strip())
+
+    @property
+    def uses_judge(self) -> bool:
+        return self.is_judged or bool(self.rate)
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.turns or self.simulate or self.history)
 
 
 def is_kensas(path: Path) -> bool:
@@ -103,7 +140,12 @@ def read_scenario(path: Path) -> Scenario:
     document = read_yaml(path)
     document.require(SCENARIO_SCHEMA)
     given = without_nulls(document.value)
-    given["checks"] = [Check(**without_nulls(check)) for check in given.get("checks", ())]
+    turns = [{"say": turn} if isinstance(turn, str) else turn for turn in given.get("turns", ())]
+    first = 2 if "input" in given or "dataset" in given else 1
+    checks = [
+        check for index, turn in enumerate(turns) for check in _checks(turn, ("turns", index), first + index)
+    ]
+    given |= {"turns": [turn["say"] for turn in turns], "checks": [*checks, *_checks(given, (), None)]}
     given.setdefault("output", "reply" if is_kensas(path) else "stdout")
     scenario = Scenario(document=document, **given)
     try:
@@ -113,11 +155,27 @@ def read_scenario(path: Path) -> Scenario:
     return scenario
 
 
+def _checks(owner: Mapping[str, Any], place: Place, turn: int | None) -> list[Check]:
+    return [
+        Check(**without_nulls(check), place=(*place, "checks", index), turn=turn)
+        for index, check in enumerate(owner.get("checks") or ())
+    ]
+
+
 def _check_rules(scenario: Scenario) -> None:
     if not scenario.id.isprintable() or len(scenario.id) > LONGEST_ID:
         raise Misshapen(("id",), f"must be one line of at most {LONGEST_ID} characters.")
     if not scenario.checks and not scenario.is_judged:
         raise Misshapen((), "the scenario asserts nothing. Add `checks`, `criteria` or `judge`.")
+    if scenario.history and not (scenario.turns or scenario.simulate or scenario.dataset or scenario.input):
+        raise Misshapen(("history",), "nothing is said after it. Add `input`, `turns` or `simulate`.")
+    if scenario.context and not scenario.uses_judge:
+        raise Misshapen(
+            ("context",), "only the judge sees it. Add `criteria`, `judge` or `rate`, or remove it."
+        )
+    for name in scenario.rate:
+        if problem := metric_name_problem(name):
+            raise Misshapen(("rate", name), problem)
     if scenario.judge and scenario.criteria.strip():
         raise Misshapen(("judge",), "`criteria` is given too. Keep one of the two.")
     if scenario.dataset and not scenario.input_field:
@@ -125,11 +183,10 @@ def _check_rules(scenario: Scenario) -> None:
     for key in ("input_field", "id_field"):
         if getattr(scenario, key) and not scenario.dataset:
             raise Misshapen((key,), "add `dataset`, the file of rows, or remove this key.")
-    trajectories = [index for index, check in enumerate(scenario.checks) if check.type == "trajectory"]
-    if trajectories[1:]:
-        raise Misshapen(
-            ("checks", trajectories[1]), "a scenario has one trajectory check at most. Remove one."
-        )
+    trajectories = [check for check in scenario.checks if check.type == "trajectory"]
+    for one, other in itertools.pairwise(trajectories):
+        if one.turn == other.turn:
+            raise Misshapen(other.place, "a scenario or a turn has one trajectory check at most. Remove one.")
     if any("\0" in word for word in scenario.run_command):
         raise Misshapen(("run_command",), "an argument cannot hold a NUL character. Remove it.")
     for name, value in scenario.env_overrides.items():

@@ -24,13 +24,17 @@ def editor_schema() -> dict[str, Any]:
     checks = SCENARIO_SCHEMA["properties"]["checks"] | list_of(
         {**CHECK_SCHEMA, "properties": keys, "allOf": by_type}
     )
+    turn = SCENARIO_SCHEMA["properties"]["turns"]["items"]
+    turns = SCENARIO_SCHEMA["properties"]["turns"] | {
+        "items": turn | {"properties": turn["properties"] | {"checks": {"$ref": "#/properties/checks"}}}
+    }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "pytest-kbench scenario",
         **SCENARIO_SCHEMA,
         "properties": {
             key: shape if key == "id" else _or_null(shape)
-            for key, shape in (SCENARIO_SCHEMA["properties"] | {"checks": checks}).items()
+            for key, shape in (SCENARIO_SCHEMA["properties"] | {"checks": checks, "turns": turns}).items()
         },
         "definitions": {"placeholder": {"type": "string", "pattern": r"^\{\{.+\}\}$"}},
     }

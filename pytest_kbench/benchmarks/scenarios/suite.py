@@ -21,13 +21,14 @@ from pytest_kbench.benchmarks.scenarios.rows import (
 )
 from pytest_kbench.benchmarks.scenarios.scenario import Check, Scenario, is_kensas, read_scenario
 from pytest_kbench.checks.registry import CHECK_REGISTRY, BuiltIn, CheckFunction
-from pytest_kbench.checks.rubric import Rubric, named_file, read_rubric, yaml_files
-from pytest_kbench.checks.shape import Misshapen, Schema, settle, settle_json_schema, with_switches
+from pytest_kbench.checks.rubric import READY_RUBRICS, Rubric, named_file, read_rubric, yaml_files
+from pytest_kbench.checks.shape import Misshapen, Place, Schema, settle, settle_json_schema, with_switches
 from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.records.sandbox import LONGEST_ARGUMENT
 
 SCENARIO_FOLDERS = ("evals/scenarios", ".kensa/scenarios")
-LONGEST_ARGUMENT = 128 * 1024 - 1
-"""Bytes: Linux's limit."""
+_FILLED = ("checks", "turns", "simulate", "context")
+"""The keys in which a row's fields are filled in."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,18 @@ class Case:
 
     def question_digest(self) -> str:
         """Of all that the agent is given. A stored answer holds for as long as this does."""
-        return short_digest([self.input, self.scenario.files, self.scenario.env_overrides])
+        scenario = self.scenario
+        chat = [scenario.history, self.script, self.filled(scenario.simulate)] if scenario.is_chat else []
+        return short_digest([self.input, scenario.files, scenario.env_overrides, *chat])
+
+    @property
+    def script(self) -> list[str]:
+        """What the user says before any simulator takes over."""
+        opening = [] if self.input_text is None and not self.row else [self.input_text or ""]
+        return [*opening, *map(as_text, self.filled(self.scenario.turns))]
+
+    def filled(self, value: Any) -> Any:
+        return filled(value, self.row, {}) if self.row else value
 
     def params(self, check: Check, function: CheckFunction) -> Mapping[str, Any]:
         schema: Schema = function.schema if isinstance(function, BuiltIn) else {}
@@ -117,10 +129,10 @@ def load_suite(path: Path, added_checks: Mapping[str, CheckFunction]) -> Suite:
 
 def _add(suite: Suite, scenario: Scenario) -> None:
     document = scenario.document
-    for index, check in enumerate(scenario.checks):
+    for check in scenario.checks:
         if check.type not in suite.check_types:
             hint = choices(check.type, suite.check_types, most=40)
-            raise document.refusal(("checks", index, "type"), f"{check.type!r} is unknown. {hint}")
+            raise document.refusal((*check.place, "type"), f"{check.type!r} is unknown. {hint}")
         if isinstance(function := suite.check_types[check.type], BuiltIn):
             settle(check.params, function.schema)
         if check.type == "json_schema":
@@ -145,7 +157,10 @@ def _rubric(suite: Suite, scenario: Scenario) -> Rubric | None:
     try:
         file = named_file(scenario.document.path.parent.parent / "judges", scenario.judge)
     except UsageError as error:
-        raise scenario.document.refusal(("judge",), error) from None
+        if scenario.judge in READY_RUBRICS:
+            return Rubric(READY_RUBRICS[scenario.judge])
+        problem = f"{error} The ready rubrics are {', '.join(READY_RUBRICS)}."
+        raise scenario.document.refusal(("judge",), problem) from None
     suite.paths[file] = None
     return read_rubric(file)
 
@@ -159,8 +174,14 @@ def _cases(suite: Suite, scenario: Scenario, rubric: Rubric | None) -> Iterator[
         return
     path = _dataset_path(scenario, scenario.dataset)
     suite.paths[path] = None
-    named = [placeholders(check.params) for check in scenario.checks]
-    others = ["expected", *filter(None, [scenario.id_field]), *(name for names in named for name in names)]
+    users: dict[Place, Any] = {(*check.place, "params"): check.params for check in scenario.checks}
+    users |= {(key,): getattr(scenario, key) for key in ("turns", "simulate", "context")}
+    named = {place: placeholders(value) for place, value in users.items()}
+    others = [
+        "expected",
+        *filter(None, [scenario.id_field]),
+        *(name for names in named.values() for name in names),
+    ]
     rows = read_rows(path, scenario.input_field, others)
     known = {name: None for _, row in rows for name in row}
     fields = _fields_in_use(scenario, named, known)
@@ -169,13 +190,13 @@ def _cases(suite: Suite, scenario: Scenario, rubric: Rubric | None) -> Iterator[
     validated: set[tuple[int, str]] = set()
     for id, (line, row) in zip(row_ids(path, rows, scenario.id_field), rows, strict=True):
         case, new = Case(f"{scenario.id}-{id}", scenario, rubric, row), []
-        for index in every:
-            if absent := [name for name in fields[index] if lacks(row, name)]:
-                user = scenario.document.where(("checks", index))
+        for index, (place, names) in enumerate(fields.items()):
+            if absent := [name for name in names if lacks(row, name)]:
+                user = scenario.document.where(place[:-1] or place)
                 raise UsageError(
                     f"{path}:{line}: the row has no value for {absent[0]!r}, which {user} uses. Add it."
                 )
-            if (key := (index, repr([row[name] for name in fields[index]]))) not in validated:
+            if index in every and (key := (index, repr([row[name] for name in names]))) not in validated:
                 validated.add(key)
                 new.append(index)
         try:
@@ -196,14 +217,16 @@ def _dataset_path(scenario: Scenario, name: str) -> Path:
     return path
 
 
-def _fields_in_use(scenario: Scenario, named: list[list[str]], known: Mapping[str, None]) -> list[list[str]]:
-    """For each check, the fields that every row needs. kensa leaves a name that no row has as it is."""
-    for index, names in enumerate(named):
+def _fields_in_use(
+    scenario: Scenario, named: Mapping[Place, list[str]], known: Mapping[str, None]
+) -> dict[Place, list[str]]:
+    """For each place in the file, the fields that every row needs. kensa leaves a name that no row has as it is."""
+    for place, names in named.items():
         for name in set(names) - known.keys():
             if not is_kensas(scenario.document.path) or difflib.get_close_matches(name, known, cutoff=0.8):
                 problem = f"no row has a field {name!r}. {choices(name, known)}"
-                raise scenario.document.refusal(("checks", index, "params"), problem)
-    return [[name for name in names if name in known] for names in named]
+                raise scenario.document.refusal(place, problem)
+    return {place: [name for name in names if name in known] for place, names in named.items()}
 
 
 def _refuse_unfilled(scenario: Scenario, fields: Mapping[str, None]) -> None:
@@ -211,12 +234,22 @@ def _refuse_unfilled(scenario: Scenario, fields: Mapping[str, None]) -> None:
     document = scenario.document
     if scenario.input is not None:
         raise document.refusal(("input",), "each row's `input_field` takes its place. Remove it.")
-    for key in ("run_command", "env_overrides", "files", "criteria", "expected_outcome", "checks"):
+    for key in (
+        "run_command",
+        "env_overrides",
+        "files",
+        "criteria",
+        "expected_outcome",
+        "history",
+        "rate",
+        *_FILLED,
+    ):
         for inside in re.findall(r"\{\{([^{}]*)\}\}", as_text(document.value.get(key))):
-            if (name := inside.strip()) in fields and (key != "checks" or name != inside):
+            if (name := inside.strip()) in fields and (key not in _FILLED or name != inside):
                 problem = (
-                    f"a row's {name!r} is filled in only in a check's `params`, as {{{{{name}}}}} with no "
-                    "spaces. The agent gets the `input_field`, and the judge also the row's `expected`."
+                    f"a row's {name!r} is filled in only in a check's `params`, `turns`, `simulate` and `context`, "
+                    f"as {{{{{name}}}}} with no spaces. "
+                    "The agent gets the `input_field`, and the judge also the row's `expected`."
                 )
                 raise document.refusal((key,), problem)
 
@@ -229,7 +262,11 @@ def _validate(suite: Suite, case: Case, checks: list[int]) -> None:
             try:
                 function.validate(case.params(check, function))
             except Misshapen as error:
-                raise scenario.document.refusal(("checks", index, "params", *error.place), error) from None
+                raise scenario.document.refusal((*check.place, "params", *error.place), error) from None
+    expects = case.rubric and case.rubric.criterion == READY_RUBRICS["matches_expected"]
+    if expects and not (case.expected or scenario.expected_outcome):
+        problem = "there is no answer to match. Add `expected_outcome`, or `expected` to each row."
+        raise scenario.document.refusal(("judge",), problem)
     text = (case.input_text or "") if scenario.run_command and not scenario.stdin else ""
     if "\0" in text or len(text.encode(errors="replace")) > LONGEST_ARGUMENT:
         problem = "an argument cannot be over 128 KiB or hold a NUL character. Add `stdin: true`."

@@ -117,6 +117,8 @@ class ClaudeCode(AgentCli):
     def launch(self, setup: Setup) -> Launch:
         args = ["--print", "--verbose", "--output-format=stream-json", "--permission-mode=bypassPermissions"]
         args.append(f"--model={setup.model}")
+        if setup.session:
+            args.append(f"--resume={setup.session}")
         if setup.offline:
             args.append("--disallowedTools=WebSearch")
         if setup.access is None:

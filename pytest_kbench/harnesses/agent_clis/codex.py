@@ -123,7 +123,7 @@ class Codex(AgentCli):
             config |= {"model_providers.kbench.wire_api": "responses", "model_provider": "kbench"}
         lines = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in config.items()]
         args = ["exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
-        args += [f"--model={setup.model}", "-"]
+        args += [f"--model={setup.model}", *(("resume", setup.session) if setup.session else ()), "-"]
         if setup.users_home:
             return Launch(args=[*args, *(f"--config={line}" for line in lines)], env=env)
         return Launch(args=args, env=env, files={"config.toml": "\n".join(lines) + "\n"})

@@ -122,6 +122,7 @@ class GeminiCli(AgentCli):
     login_file = ".gemini/oauth_creds.json"
     inherits_in_place = False
     key_needs_own_home = True  # nothing that we may set beats the login that the user's settings select
+    counts_whole_session = False
     stream = GeminiStream
     stream_file = "gemini-stream.jsonl"
     sessions_folder = ".gemini/tmp"
@@ -129,6 +130,8 @@ class GeminiCli(AgentCli):
 
     def launch(self, setup: Setup) -> Launch:
         args = ["--output-format=stream-json", "--yolo", f"--model={setup.model}"]
+        if setup.session:
+            args.append(f"--resume={setup.session}")
         if setup.users_home:
             return Launch(args=args, env={self.home_variable: str(setup.inherited)})
         env, method = {}, "oauth-personal"

@@ -47,6 +47,8 @@ class Setup:
     """The CLI runs on that folder, and not on `home`."""
     offline: bool
     """It may reach its model alone, so the provider must not search the web for it."""
+    session: str | None = None
+    """The CLI's own session to continue, in a chat."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +60,17 @@ class Launch:
 
 
 def cli_info(name: str, provider: str) -> HarnessInfo:
-    return HarnessInfo(name=name, uses_model="always", provider=provider, own_login=True, timeout_s=1800)
+    return HarnessInfo(
+        name=name, chats="session", uses_model="always", provider=provider, own_login=True, timeout_s=1800
+    )
+
+
+def _since(before: Usage, now: Usage) -> Usage:
+    earlier = dict(before)
+    figures = {name: value for name, value in now if isinstance(value, int | float)}
+    return now.model_copy(
+        update={name: max(value - (earlier.get(name) or 0), 0) for name, value in figures.items()}
+    )
 
 
 class AgentCli(abc.ABC):
@@ -74,6 +86,8 @@ class AgentCli(abc.ABC):
     login_variables: ClassVar[Sequence[str]] = ()
     inherits_in_place: ClassVar[bool] = True
     key_needs_own_home: ClassVar[bool] = False
+    counts_whole_session: ClassVar[bool] = True
+    """The usage in a continued session's stream includes that of the earlier turns."""
     stream: ClassVar[type[EventStream]]
     stream_file: ClassVar[str]
     sessions_folder: ClassVar[str]
@@ -82,6 +96,8 @@ class AgentCli(abc.ABC):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._counted: dict[str, Usage | None] = {}
+        """What each chat's session has used so far."""
         self._installation = Installation(
             self.info.name, self.package, home_variable=self.home_variable, env=self.fixed_env
         )
@@ -130,6 +146,7 @@ class AgentCli(abc.ABC):
             inherited=inherited,
             offline=self._settings.network == "model",
             users_home=inherited is not None and not (access and self.key_needs_own_home),
+            session=task.session,
         )
         launch = self.launch(setup)
         own_folders = {} if setup.users_home else {self.home_variable: setup.home}
@@ -158,7 +175,16 @@ class AgentCli(abc.ABC):
         )
         outcome = dataclasses.replace(stream.outcome(completed), patch=changes.patch())
         self._keep_login_secret(setup, context)
-        return self._store(outcome, completed, self._transcripts(stream.session_id, setup, context), context)
+        outcome = self._store(
+            outcome, completed, self._transcripts(stream.session_id, setup, context), context
+        )
+        if not (task.messages and stream.session_id):
+            return outcome
+        before = self._counted.pop(task.session or "", None)
+        counts_session = self.counts_whole_session or stream.usage is None  # a transcript always does
+        usage = outcome.usage and before and counts_session and _since(before, outcome.usage)
+        self._counted[stream.session_id] = Usage.total(filter(None, (before, usage or outcome.usage)))
+        return dataclasses.replace(outcome, session=stream.session_id, usage=usage or outcome.usage)
 
     @property
     def _users_home(self) -> Path:

@@ -243,3 +243,39 @@ def test_with_its_own_login_the_usage_comes_from_the_cli(project, home):
     assert tokens(result["usage"]) == tokens(server.billed.to_json())
     assert server.key in server.requests[1].text, "the agent did print its login"
     assert not files_holding(server.key, project.path / "run")
+
+
+CHAT = """
+def test_chat(kbench_harness):
+    chat = kbench_harness.chat(files={"note.txt": "lamp"})
+    first, second = chat.say("Remember the word heron."), chat.say("Read the note.")
+    assert (first.text, second.text) == ("Noted.", "A lamp, and a heron.")
+    assert "lamp" in chat.tool_calls[0].result and len(chat.tool_calls) == 1
+    assert kbench_harness.chat().say("Who are you?").text == "Noted."
+
+def test_history(kbench_harness):
+    kbench_harness.chat(history=[{"role": "user", "content": "Hi."}])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harness", MODELS)
+def test_a_chat_continues_the_programs_own_session(project, harness):
+    project.write("test_it.py", CHAT)
+
+    def step(request):
+        return ["Noted.", Shell("cat note.txt"), "A lamp, and a heron."][request.turn]
+
+    with ScriptedModel(step) as server:
+        done = project.pytest(*agent(harness), *IN_BWRAP, "--kbench-record=tape", env=server.env())
+    chat, history = (result for _, result in sorted(project.results().items()))
+    assert (chat["status"], history["failureKind"]) == ("ok", "cannot_chat"), done
+    assert ["heron" in request.text for request in server.requests] == [True, True, True, False]
+    done = project.pytest(*agent(harness, "replayed"), *IN_BWRAP, "--kbench-replay=tape", "-k", "test_chat")
+    assert list(project.statuses("replayed").values()) == ["ok"], done
+    # With no gateway the program's own figures count, and some are totals for the session.
+    with ScriptedModel(step) as server:
+        direct = ["--kbench-sandbox=local", "--kbench-option=gateway.enabled=false", "-k", "test_chat"]
+        done = project.pytest(*agent(harness, "direct"), *direct, env=server.env())
+    [result] = project.results("direct").values()
+    assert (result["status"], tokens(result["usage"])) == ("ok", tokens(server.billed.to_json())), done
