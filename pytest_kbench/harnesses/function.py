@@ -136,6 +136,8 @@ class AwaitingTest:
         answer, error = anyio.from_thread.run(self._limited, call, deadline)
         if error:
             raise error
+        if CLOCK.now() > deadline:  # it blocked the loop, so nothing could stop it
+            raise _Deadline
         return answer
 
     async def _limited(

@@ -183,8 +183,19 @@ def test_it_replays_with_no_key(recorded, at_once):
         assert result_of(recorded, "refund", f"run{at_once}")[key] == result_of(recorded, "refund")[key]
 
 
+@pytest.mark.slow
+def test_the_simulated_user_counts_towards_the_runs_cap(project, kbench_scripted_model):
+    project.write("agents.py", AGENT)
+    test = "def test_{}(kbench_harness): kbench_harness.chat().simulate('You never leave.', max_turns=1)\n"
+    project.write("test_it.py", test.format("a") + test.format("b"))
+    flags = ["--kbench-harness=agents:support", "--kbench-max-cost=0.1", "--kbench-run-dir=run"]
+    done = project.pytest(*OPTIONS, *flags, env=kbench_scripted_model(script).env("openai"))
+    [result] = project.results().values()
+    assert result["usage"]["costUsd"] < 0.01 and "--kbench-max-cost" in done.out, done
+
+
 ASYNC_TESTS = """
-import asyncio, dataclasses, os, sys, anyio, pytest
+import asyncio, dataclasses, os, sys, time, anyio, pytest
 
 @dataclasses.dataclass
 class Answer:
@@ -211,6 +222,7 @@ def kbench_harness(request):
     async def agent(messages):
         said = messages[-1]["content"]
         await anyio.sleep(60 if said == "hang" else 0.01)
+        time.sleep(0.5 if said == "block" else 0)
         if said == "exit":
             sys.exit(3)
         if said != "desk":
@@ -234,6 +246,7 @@ async def test_chat(kbench_harness):
 @MARK
 async def test_faults(kbench_harness):
     assert (await kbench_harness.arun("hang", timeout_s=0.1, check=False)).status == "timeout"
+    assert (await kbench_harness.arun("block", timeout_s=0.3, check=False)).status == "timeout"
     assert (await kbench_harness.arun("exit", check=False)).status == "agent_error"
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(kbench_harness.arun("hang"), 0.3)

@@ -219,4 +219,4 @@ def test_a_verdict_on_a_record_that_it_cut_replays_and_is_flagged(release, proje
     assert release.run(project, "-m", "pytest", *options, "--kbench-record=tape", env=env).code == 0
     done = project.pytest(*options, "--kbench-replay=tape", "--kbench-run-dir=run")
     [result] = project.results().values()
-    assert (result["status"], result["integrity"][0]["kind"]) == ("ok", "evidence_cut"), done
+    assert result["status"] == "ok" and "evidence_cut" in [flag["kind"] for flag in result["integrity"]], done

@@ -28,6 +28,7 @@ def more(cost):
             "labels": {"repo": "shop" if name == "alpha" else "bank"},
             "checks": [{"check": "output_contains", "passed": letter == "P", "detail": "looked for 42"}],
             "judge": {"verdict": "uncertain", "reasoning": "It may be right."},
+            "ratings": [{"name": "clarity", "score": 0.75, "criterion": "How clear it is."}],
             "integrity": [{"kind": "planted_file", "detail": "conftest.py"}] * (name == "beta"),
         }
 
@@ -104,7 +105,7 @@ def test_a_trial(page, address):
     expect(section(page, "Verdict")).to_contain_text(f"wrong total {HOSTILE}")
     expect(section(page, "Verdict")).to_contain_text("conftest.py")
     expect(section(page, "Task").locator("pre")).to_have_text("Fix the cart's total.")
-    expect(page.locator(".checks li")).to_contain_text(["looked for 42", "It may be right."])
+    expect(page.locator(".checks li")).to_contain_text(["looked for 42", "It may be right.", "clarity: 0.75"])
     expect(page.locator(".line.removed")).to_contain_text(["-- a comment in SQL", "prices[1:]"])
     expect(section(page, "Verifier log")).to_contain_text(HOSTILE)
     expect(page.locator(".step .kind")).to_have_text(["user", *["model", "bash"] * 3])

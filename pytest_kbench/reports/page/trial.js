@@ -27,11 +27,15 @@ function verdict({ trial, result }) {
 function checks({ result }) {
   const row = (outcome, name, ...detail) => h("li", h(`span.square.${outcome}`, { role: "img", "aria-label": OUTCOMES[outcome].word },
     OUTCOMES[outcome].sign), h("div", h("b", name), detail));
-  const { checks = [], judge } = result;
-  return (checks.length > 0 || judge) && h("ul.checks",
-    checks.map((check) => row(check.passed ? "pass" : "fail", plain(check.check), h("p", plain(check.detail)))),
-    judge && row(judge.verdict === "pass" ? "pass" : "fail", `Judge: ${judge.verdict}`, judge.model && h("span.quiet", ` ${judge.model}`),
-      h("p", plain(judge.reasoning)), judge.evidence.map((quote) => h("blockquote", plain(quote)))));
+  const { checks = [], judge, judgements = judge ? [judge] : [], ratings = [] } = result;
+  const grounds = (opinion) => [opinion.model && h("span.quiet", ` ${opinion.model}`),
+    opinion.criterion && h("p.quiet", plain(opinion.criterion)), h("p", plain(opinion.reasoning)),
+    ...opinion.evidence.map((quote) => h("blockquote", plain(quote)))];
+  const turn = ({ diagnostics }) => (diagnostics?.turn ? `Turn ${diagnostics.turn}: ` : "");
+  return checks.length + judgements.length + ratings.length > 0 && h("ul.checks",
+    checks.map((check) => row(check.passed ? "pass" : "fail", turn(check) + plain(check.check), h("p", plain(check.detail)))),
+    judgements.map((one) => row(one.verdict === "pass" ? "pass" : "fail", `Judge: ${one.verdict}`, ...grounds(one))),
+    ratings.map((one) => h("li", h("span.square"), h("div", h("b", `${plain(one.name)}: ${one.score}`), grounds(one)))));
 }
 
 const textBlock = (text, kind = "") => h(`pre.block${kind}`, { tabindex: 0 }, text);
