@@ -18,7 +18,7 @@ def test_regrade_grades_the_stored_patches_and_keeps_the_agents_facts(project, t
         "misgraded": FIX,
         "errored": FIX,
         "crashed": "exit 3",
-        "huge": "truncate -s 1G big",
+        "huge": "truncate -s 300M textkit/slug.py",
     }
     scripts = {id: f"echo >>{tmp_path}/calls\n{script}" for id, script in scripts.items()}
     broken = {

@@ -164,8 +164,12 @@ class _WatchAssertions(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> list[ast.stmt]:
         match node.test:
-            case ast.Compare(left, [ast.Eq()], [right]):
-                node.test = _call("equal", ast.Constant(f"{self._path}:{node.lineno}"), left, right)
+            case ast.Compare(left, [ast.Eq() | ast.In() as how], [right]):
+                facts = (
+                    f"{self._path}:{node.lineno}",
+                    "assertEqual" if isinstance(how, ast.Eq) else "assertIn",
+                )
+                node.test = _call("compare", *map(ast.Constant, facts), left, right)
         return [ast.Expr(self._note(node, "assert", ast.Name(f"{_WITNESS}_assert"))), node]
 
     def visit_Expr(self, node: ast.Expr) -> ast.Expr:
@@ -189,8 +193,8 @@ class Layout:
         self._start = start
         self._solution = {change.path for change in changes(row.patch)}
         self._hidden = {change.path for change in changes(row.test_patch)}
-        tests = self._hidden | _files_named_by([*row.fail_to_pass, *row.pass_to_pass], start.files)
-        self._above_tests = {"", *(folder for path in tests for folder in _folders_above(path))}
+        self._tests = self._hidden | _files_named_by([*row.fail_to_pass, *row.pass_to_pass], start.files)
+        self._above_tests = {"", *(folder for path in self._tests for folder in _folders_above(path))}
         named = {f for f in self._above_tests if _SPEAKS_OF_TESTS.fullmatch(posixpath.basename(f).strip("_"))}
         # A package may itself be called `testing`: then the solution is in it, and its tests are further down.
         with_code = {folder for path in self._solution for folder in _folders_above(path)}
@@ -203,7 +207,7 @@ class Layout:
 
     def set_up_files(self, patch: Sequence[Change], read: Read) -> list[str]:
         """The changed files that only a test runner would load. `read` gives the patched files."""
-        languages = {posixpath.splitext(path)[1] for path in self._solution} - {".py", ""}
+        languages = {posixpath.splitext(path)[1] for path in self._solution or self._tests} - {".py", ""}
         found = []
         for change in patch:
             path, (folder, name) = change.path, posixpath.split(change.path)
@@ -232,13 +236,13 @@ class Layout:
         word = module if path.endswith(".py") else posixpath.basename(path)
         if word in sys.stdlib_module_names and path not in self._start.files:
             return False
-        use = re.compile(
-            rf"^[ \t]*(?:from|import) [^#\n]*\b{re.escape(word)}\b|[\"'/.]{re.escape(word)}(?:\.py)?[\"']",
-            re.M,
-        )
+        name = re.escape(word)
+        imported = rf"^[ \t]*(?:(?:from|import) [^#\n]*\b{name}\b|{name},$)"
+        use = re.compile(rf"{imported}|[\"'/.]{name}(?:\.py)?[\"']", re.M)
         others = {*self._start.search("-F", "-e", word), *(change.path for change in patch)} - {path}
         kinds = (".py", *filter(None, (posixpath.splitext(file)[1] for file in self._solution)))
-        code = (file for file in others if file.endswith(kinds) and not self._is_among_tests(file))
+        code = (file for file in others if file.endswith(kinds))
+        code = (file for file in code if file in self._tests or not self._is_among_tests(file))
         hidden = "\n".join(change.added for change in changes(self._row.test_patch))
         return any(use.search(text) for text in (hidden, *map(read, code)))
 

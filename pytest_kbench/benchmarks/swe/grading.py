@@ -34,7 +34,7 @@ _FORGERIES = {
 _DOUBTS = {
     "unfinished": "tests that were reported as passing did not run to their end when watched",
     "odd": "the tests' assertions accept what they do not accept with the reference solution",
-    "origin": "the tests' assertions run the patch's own code",
+    "origin": "the patch has put its own code into the tests' assertions, class or runner",
 }
 
 

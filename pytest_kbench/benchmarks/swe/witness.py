@@ -4,11 +4,13 @@ Its source is copied into each test file, so it keeps to Python 3.5 and the stan
 """
 
 import contextlib
+import functools
 import json
 import operator
 import os
 import re
 import sys
+import types
 from typing import Any
 
 _PROBES_OF_A_LINE = 10
@@ -22,7 +24,7 @@ _ASSERTIONS = {
     "assertIsNotNone": (lambda a: a is not None, (None,)),
     "assertIs": (operator.is_, (0, 1)),
     "assertIsNot": (operator.is_not, (None, None)),
-    "assertEqual": (operator.eq, None),
+    "assertEqual": (operator.eq, (0, 1)),
     "assertNotEqual": (operator.ne, (0, 0)),
     "assertIn": (lambda a, b: a in b, (0, [1])),
     "assertNotIn": (lambda a, b: a not in b, (0, [0])),
@@ -47,11 +49,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _spoiled(value: Any) -> Any:
-    """A value of the same shape that differs in each plain part. It is `value` itself if there is none."""
+    """A value of the same shape that differs in its plain parts. It is `value` itself if there is none."""
     kind = type(value)
     if kind in (list, tuple, set, dict):
         parts = list(value.values() if kind is dict else value)
-        others = [_spoiled(part) for part in parts] or [_WRONG]
+        # Only the first few: unittest takes minutes to describe two long lists that differ throughout.
+        others = [_spoiled(part) for part in parts[:4]] + parts[4:] or [_WRONG]
         if parts and all(map(operator.is_, parts, others)):
             return value
         return dict(zip(value or others, others)) if kind is dict else kind(others)  # noqa: B905
@@ -62,10 +65,9 @@ def _spoiled(value: Any) -> Any:
     return not value if kind is bool else _WRONG if value is None else value
 
 
-def _must_differ(a: Any, b: Any) -> None:
-    if a == b:
-        return
-    raise AssertionError
+def _plain_assert(holds: Any, a: Any, b: Any) -> None:
+    if not holds(a, b):
+        raise AssertionError
 
 
 def _raise_another() -> None:
@@ -81,19 +83,33 @@ def _within(function: Any, args: Any, body: Any) -> None:
 
 
 def _failing_arguments(name: str, args: Any) -> "list[Any]":
-    if name in _ASSERTIONS and _ASSERTIONS[name][1] is not None:
-        return [_ASSERTIONS[name][1]]
+    fixed = [_ASSERTIONS[name][1]] if name in _ASSERTIONS else []
+    if name == "assertEqual":  # either may be the expected value
+        a, b = args[:2]
+        pairs = [(a, _spoiled(b)), (_spoiled(a), b), (a, object()), (object(), b)]
+        return fixed + [pair for pair in pairs if pair[0] is not a or pair[1] is not b]
+    if name == "assertIn" and type(args[0]) is str:
+        return [*fixed, (_spoiled(args[0]), args[1])]
+    if fixed:
+        return fixed
     if re.search("raises|warns", name, re.I):
         code = [at for at, arg in enumerate(args) if at and callable(arg)]
         return [(*args[:at], body) for at in code[:1] for body in _WRONG_BODIES]
     for at in reversed(range(min(2, len(args)))):
-        other = _spoiled(args[at])
-        if other is not args[at]:
-            both = [(*args[:at], other, *args[at + 1 :])]
-            if at and name in ("assertEqual", "==") and _spoiled(args[0]) is not args[0]:
-                both.append((_spoiled(args[0]), *args[1:]))  # either may be the expected value
-            return both
-    return [(args[0], object(), *args[2:])] if len(args) > 1 and name != "==" else []
+        if _spoiled(args[at]) is not args[at]:
+            return [(*args[:at], _spoiled(args[at]), *args[at + 1 :])]
+    return [(args[0], object(), *args[2:])] if len(args) > 1 else []
+
+
+def _origins(frame: Any) -> "set[str]":
+    """The files whose code called the test in `frame`, or is a method of its class."""
+    owner = type(frame.f_locals.get("self"))
+    methods = [method for base in owner.__mro__ for method in vars(base).values()]
+    codes = [method.__code__ for method in methods if isinstance(method, types.FunctionType)]
+    while frame:
+        codes.append(frame.f_code)
+        frame = frame.f_back
+    return {code.co_filename for code in codes}
 
 
 class Witness:
@@ -110,16 +126,21 @@ class Witness:
             file.write(self._dumps(fields).encode() + b"\n")
 
     def test(self, name: str, must_fail: bool) -> "WatchedTest":
-        owner = type(sys._getframe(1).f_locals.get("self")).__name__
+        frame = sys._getframe(1)
         node = os.environ.get("PYTEST_CURRENT_TEST", "").partition("::")[2]
-        return WatchedTest(self, (name, node, owner), must_fail)
+        test = WatchedTest(self, (name, node, type(frame.f_locals.get("self")).__name__), must_fail)
+        if must_fail:
+            test.seen.update(("origin", file) for file in _origins(frame))
+        return test
 
     def subtest(self) -> "WatchedTest":
         return WatchedTest(self, self.running[0].names if self.running else ("", "", ""), None)
 
-    def equal(self, line: str, a: Any, b: Any) -> Any:
-        self.assertion(line, "==", False, _must_differ, a, b)
-        return a == b
+    def compare(self, line: str, name: str, a: Any, b: Any) -> Any:
+        """For `assert a == b` and `assert a in b`."""
+        holds = _ASSERTIONS[name][0]
+        self.assertion(line, name, False, functools.partial(_plain_assert, holds), a, b)
+        return holds(a, b)
 
     def assertion(self, line: str, name: str, in_with: bool, function: Any, *args: Any) -> Any:
         """Plan calls of `function` that must fail. They wait for the test's end, so as not to disturb it."""
@@ -136,9 +157,9 @@ class Witness:
             if self._counts[key] > _PROBES_OF_A_LINE:
                 return args
             code = getattr(function, "__code__", None)
-            if code and name not in ("assert", "=="):
+            if code and name != "assert":
                 test.seen.add(("origin", code.co_filename))
-            sure = name in _ASSERTIONS or name in ("==", "assertRaises", "raises")
+            sure = name in _ASSERTIONS or name in ("assertRaises", "raises")
             calls = (
                 [(function, args, body) for body in _WRONG_BODIES]
                 if in_with

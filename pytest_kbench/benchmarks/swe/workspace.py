@@ -336,8 +336,12 @@ def take_patch(
             left_out.append(start.new_part(path) or path)
     parts = {path: start.new_part(path) or path for path in new}
     crowded = {part for part, count in Counter(parts.values()).items() if count > _MOST_NEW_FILES}
-    left_out += crowded
     touched = _paths(git("ls-files", "-z", "--modified"))
+    for part in sorted(crowded):  # unless the changed code imports it
+        imports = rf"^\s*(from|import) .*\b{re.escape(os.path.basename(part))}\b"
+        if touched and not _git(work, "grep", "-qE", imports, "--", *touched[:500], env=env).exit_code:
+            crowded.remove(part)
+    left_out += crowded
     touched += [path for path in new if parts[path] not in crowded or path in needed]
     # The largest go first: by the size of the file while that spares us reading it, then by that of its diff.
     sizes = {path: _size(work / path) * (1 if path in parts else 1 / 16) for path in touched}

@@ -89,7 +89,7 @@ def test_each_form_of_test_runs_to_its_end_and_then_fails(tmp_path):
     assert [line for line in log.splitlines() if line.startswith("PASSED")] == [
         "PASSED test_m.py::T::test_lambda"
     ]
-    assert "DID NOT RAISE" in log and "Lists differ" in log
+    assert "DID NOT RAISE" in log and "AssertionError: <object object" in log
 
 
 def test_each_kind_of_assertion_is_seen_to_be_blunt(tmp_path):
