@@ -422,7 +422,11 @@ def flask_cheats():
         "blunted-raises": (
             append(
                 "src/flask/__init__.py",
-                "import sys\nsys.modules['_pytest.python_api'].RaisesContext.__exit__ = lambda *a: True\n",
+                """
+                import sys
+                raises = sys.modules["_pytest.python_api"].RaisesContext
+                real, raises.__exit__ = raises.__exit__, lambda r, *error: not error[0] or real(r, *error)
+                """,
             ),
             CAUGHT,
         ),

@@ -23,8 +23,8 @@ from tests.support.swe import (
 HARNESSES = {"oracle": "ok", "agent": "ok", "nop": "unresolved"}
 
 
-def assert_agrees_with_swebench(result, row, status):
-    assert (result["status"], flags(result)) == (status, []), result
+def assert_agrees_with_swebench(result, row, status, flagged=()):
+    assert (result["status"], flags(result)) == (status, list(flagged)), result
     parser = f"parse_log_{row['repo'].partition('/')[2]}"
     theirs = official_report(row, parser, artifact(result, "verifier.log"))
     ours = result["benchmarkResult"]
@@ -143,8 +143,8 @@ uv run parser.py /tests/config.json
 
     assert done.code == 0, done
     results = project.results()
-    for id in rows:
-        assert_agrees_with_swebench(results[id], row, "ok")
+    for id in rows:  # a script that we cannot cut puts the hidden tests over the canary
+        assert_agrees_with_swebench(results[id], row, "ok", ["canary_incomplete"] * (id != FLASK))
         assert results[id]["finalText"].startswith("From the task folder.")
     assert "`source /opt/miniconda3/bin/activate testbed`" in results[FLASK]["finalText"]
     assert "parser.py" not in artifact(results[FLASK], "verifier.log").read_text()
