@@ -271,3 +271,37 @@ def test_an_async_test_awaits_the_agent_on_its_own_loop(project, kbench_scripted
     flags = ["-p", "anyio", "-p", plugin, "--kbench-env=DURING=yes", "--kbench-run-dir=run"]
     done = project.pytest(*OPTIONS, *flags, env=kbench_scripted_model(script).env("openai"))
     assert list(project.statuses().values()) == ["ok"] * 4 and done.code == 0, done
+
+
+SERVICE_ON_THE_TESTS_LOOP = """
+import asyncio, json, re, socket, pytest
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+@pytest.fixture
+def kbench_harness(listener):
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+async def serve(reader, writer):
+    head = await reader.readuntil(b"\\r\\n\\r\\n")
+    asked = json.loads(await reader.readexactly(int(re.search(rb"(?i)content-length: (\\d+)", head)[1])))
+    body = json.dumps({"choices": [{"message": {"content": f"{len(asked['messages'])} messages"}}]}).encode()
+    writer.write(b"HTTP/1.0 200 OK\\r\\ncontent-type: application/json\\r\\n\\r\\n" + body)
+    writer.close()
+
+@pytest.mark.asyncio
+async def test_it(kbench_harness, listener):
+    async with await asyncio.start_server(serve, sock=listener.dup()):
+        chat = kbench_harness.chat()
+        assert [(await chat.asay("Hi.", timeout_s=30)).text for _ in range(2)] == ["1 messages", "3 messages"]
+"""
+
+
+@pytest.mark.slow
+def test_a_service_on_the_tests_own_loop_can_answer(project):
+    project.write("test_it.py", SERVICE_ON_THE_TESTS_LOOP)
+    done = project.pytest("-p", "asyncio", "--kbench-run-dir=run")
+    assert list(project.statuses().values()) == ["ok"], done
