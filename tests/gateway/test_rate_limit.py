@@ -98,7 +98,7 @@ def test_a_fixed_limit_is_reached_and_never_passed(session):
 
     session.run(allowance, 200, fixed_per_s=10, jitter_s=0.001)
 
-    assert allowance.refused == 0 and allowance.admitted[-1] - allowance.admitted[0] == pytest.approx(
+    assert not allowance.refusals and allowance.admitted[-1] - allowance.admitted[0] == pytest.approx(
         20, 0.03
     )
 
@@ -147,6 +147,19 @@ def test_one_429_holds_every_worker_back(project, kbench_scripted_model, many):
     assert not [at for at in arrivals if 2 < at - arrivals[7] < 4]
     assert sum("waitMs" in result for result in project.results().values()) > 1
     assert not (project.path / "run/.rate-limits").exists()
+
+
+@pytest.mark.slow
+def test_a_fixed_limit_holds_across_workers_and_is_not_the_agents_time(project, kbench_scripted_model):
+    arrivals = []
+    model = kbench_scripted_model(lambda _: arrivals.append(time.monotonic()) or "fine")
+    options = script_project(project, "agent = lambda: chat('hi')", [f"agent-{n}" for n in range(9)])
+    options += ["--kbench-concurrency=4", "--kbench-rate-limit=60/min", "--kbench-run-dir=run"]
+
+    done = project.pytest(*options, env=model.env())
+
+    assert done.code == 0 and "(rate limit: 60 calls/min)" in done.text, done
+    assert arrivals[-1] - arrivals[0] > 7 and project.json("run/summary.json")["waitMs"] > 7000
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "fast", "10/day", "1e999"])

@@ -2,9 +2,9 @@
 
     python tests/perf/rate_limit.py [PROVIDER...] [-- PYTEST_OPTION...]
 
-Each provider admits 20 calls a second in its own way, and takes 1 s for a reply. The rate reached is from the first
-admitted call to the last, without the 20 that may come at once. Exits with 1 unless each run reaches 90% of the
-provider's rate, has under 10% of its requests refused, and passes every trial.
+Each provider admits 20 calls a second in its own way, and takes 1 s for a reply. Exits with 1 unless each run reaches
+90% of that rate from its first refusal on, has under 10% of its requests refused, and passes every trial. The second
+figure also counts the time in which the workers start. It needs an idle machine: late calls arrive in bunches.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Allowance:
     def __init__(self, kind, per_s):
         self._kind, self._per_s = kind, per_s
         self._tokens, self._filled = per_s, 0
-        self.admitted, self.refused = [], 0
+        self.admitted, self.refusals = [], []
 
     def admits(self, now):
         per_s = self._per_s
@@ -61,17 +61,23 @@ class Allowance:
         else:
             start = now - 1 if self._kind == "sliding" else math.floor(now)
             has_room = len(self.admitted) < per_s or self.admitted[-per_s] < start
-        self.admitted += [now] * has_room
-        self.refused += not has_room
+        (self.admitted if has_room else self.refusals).append(now)
         return has_room
 
     @property
     def share_reached(self):
+        """From the first refusal: until then, the limit holds nobody back."""
+        began = self.refusals[0]
+        return sum(at > began for at in self.admitted) / self._per_s / (self.admitted[-1] - began)
+
+    @property
+    def share_reached_with_start(self):
+        """From the first call, without the burst that is admitted at once."""
         return (len(self.admitted) - self._per_s) / self._per_s / (self.admitted[-1] - self.admitted[0])
 
     @property
     def share_refused(self):
-        return self.refused / (self.refused + len(self.admitted))
+        return len(self.refusals) / (len(self.refusals) + len(self.admitted))
 
 
 def measure(name, options):
@@ -91,25 +97,15 @@ def measure(name, options):
         Path(folder, "test_many.py").write_text(SUITE)
         env = {"PATH": "/usr/bin:/bin", "HOME": folder, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         env |= {"OPENAI_API_KEY": "sk-a-dummy-key", "OPENAI_BASE_URL": server.url}
-        argv = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-p",
-            "kbench",
-            "-p",
-            "xdist",
-            "--kbench-run-dir=run",
-            *options,
-        ]
+        pytest = [sys.executable, "-m", "pytest", "-p", "kbench", "-p", "xdist"]
+        argv = [*pytest, "--kbench-run-dir=run", *options]
         done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
-        if not provider.admitted:
-            sys.exit(done.stdout + done.stderr)
+        if not provider.refusals:
+            sys.exit(f"{done.stdout}{done.stderr}The session never met the limit.")
         statuses = json.loads(Path(folder, "run/summary.json").read_text())["byStatus"]
     reached, refused = provider.share_reached, provider.share_refused
-    print(
-        f"{name:<13} {reached:6.1%} of the rate, {refused:5.1%} of requests refused, {statuses}", flush=True
-    )
+    rate = f"{reached:.1%} of the rate ({provider.share_reached_with_start:.1%} with the start)"
+    print(f"{name:<13} {rate}, {refused:.1%} of requests refused, {statuses}", flush=True)
     return reached >= 0.9 and refused < 0.1 and statuses == {"ok": TRIALS}
 
 
