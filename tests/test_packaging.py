@@ -17,6 +17,7 @@ def run(*argv, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.parametrize("python", [sys.executable, TOOLS / "python3.13/bin/python"], ids=["this", "3.13"])
 def test_a_new_install_is_light_and_runs_every_sample(project, tmp_path, bwrap, python, source):

@@ -1,5 +1,5 @@
 # bubblewrap, podman and two base images. No image registry is needed: the images come from debootstrap.
-apt_install bubblewrap podman buildah crun debootstrap
+apt_install iproute2 bubblewrap podman buildah crun debootstrap
 
 build_base_images() (
     set -euo pipefail
