@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--kills", type=int, default=100, help="signals that must reach a living run")
     parser.add_argument("--seed", type=int, default=0, help="of the first kill; the others count on from it")
     parser.add_argument("--sandbox", action="append", choices=SANDBOXES, help="repeatable (default: all)")
+    parser.add_argument("--concurrency", type=int, default=1, help="of the runs that are killed")
     arguments = parser.parse_args()
     sandboxes = arguments.sandbox or SANDBOXES
     with tempfile.TemporaryDirectory() as top, contextlib.ExitStack() as stack:
@@ -43,7 +44,9 @@ def main():
             if tally["passed"] + tally["FAILED"] == arguments.kills:
                 break
             # Every 15 seeds hold each signal with each target, and the next 15 another sandbox.
-            kill = Kill(SIGNALS[seed % 3], *TARGETS[seed % 5], seed)
+            kill = Kill(SIGNALS[seed % 3], *TARGETS[seed % 5], seed, arguments.concurrency)
+            if kill.concurrency > 1 and kill.target == "worker" and seed % 2:
+                kill = kill._replace(workers=0)  # so that the target is a fork
             sandbox = sandboxes[seed // 15 % len(sandboxes)]
             try:
                 aftermath = rig(f"{seed}-run", sandbox).kill_and_resume(

@@ -40,7 +40,7 @@ def release(request, tmp_path_factory):
         source = tmp_path_factory.mktemp("release")
         subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
         aside = home.with_name(f"{home.name}-{source.parent.name}")
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
         subprocess.run([*pip, "--target", aside / "packages", source], check=True)
         pages = [source / "README.md", *sorted(source.glob("docs/*.md"))]
         (aside / "manual.md").write_text("\n".join(page.read_text() for page in pages))

@@ -80,7 +80,8 @@ def workers_of(controller):
     found = []
     with contextlib.suppress(OSError):
         for pid in Path(f"/proc/{controller.pid}/task/{controller.pid}/children").read_text().split():
-            if b"sys.stdin.readline" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if b"sys.stdin.readline" in command or b"--kbench-concurrency" in command:  # or a fork
                 found.append(int(pid))
     return found
 
@@ -130,9 +131,10 @@ class Kill(NamedTuple):
     target: str
     workers: int
     seed: int
+    concurrency: int = 1
 
     def __str__(self):
-        return f"{self.number.name}-{self.target}-n{self.workers}-seed{self.seed}"
+        return f"{self.number.name}-{self.target}-n{self.workers}x{self.concurrency}-seed{self.seed}"
 
 
 class Aftermath(NamedTuple):
@@ -177,7 +179,8 @@ class KillRig:
         project, chance = self._project, random.Random(kill.seed)
         begun = chance.randrange(len(self.verdicts) + 1)
         delay_s = chance.uniform(0, longest_delay_s * (1 if begun else 4))
-        with launched(project, *self._options, f"-n{kill.workers}") as controller:
+        forks = [f"--kbench-concurrency={kill.concurrency}"] if kill.concurrency > 1 else []
+        with launched(project, *self._options, *forks, f"-n{kill.workers}") as controller:
 
             def is_due():
                 has_target = kill.target != "worker" or workers_of(controller)
