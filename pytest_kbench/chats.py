@@ -15,8 +15,8 @@ from pytest_kbench.records.harness import HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.settings import Options, Settings
 
-Message = Mapping[str, str]
-Ending = Literal["script", "user", "max_turns", "agent", "error"]
+ChatMessage = Mapping[str, str]
+ChatEnding = Literal["script", "user", "max_turns", "agent", "error"]
 """Who ended a chat: the script ran out, the simulated user left or reached its limit, the agent broke,
 or a fault that is not the agent's came between."""
 
@@ -80,7 +80,7 @@ class Conversation:
     def __init__(
         self,
         trial: Trial,
-        history: Sequence[Message] = (),
+        history: Sequence[ChatMessage] = (),
         metadata: Mapping[str, Any] | None = None,
         reply_of: Callable[[Outcome], str] = lambda outcome: outcome.final_text or "",
     ) -> None:
@@ -93,7 +93,7 @@ class Conversation:
         self._metadata, self._reply_of = metadata or {}, reply_of
         self.history = [dict(message) for message in history]
         self.turns: list[ChatTurn] = []
-        self.ended_by: Ending = "script"
+        self.ended_by: ChatEnding = "script"
         self.simulator: str | None = None
         trial.add_trace(_event(message["role"], message["content"], "benchmark") for message in history)
 
@@ -200,7 +200,7 @@ def whole(turns: Sequence[ChatTurn]) -> Outcome:
     )
 
 
-def transcript(history: Sequence[Message], turns: Sequence[ChatTurn]) -> list[Message | Outcome]:
+def transcript(history: Sequence[ChatMessage], turns: Sequence[ChatTurn]) -> list[ChatMessage | Outcome]:
     """A chat as the judge takes it."""
     said = (part for turn in turns for part in ({"role": "user", "content": turn.said}, turn.outcome))
     return [*history, *said]

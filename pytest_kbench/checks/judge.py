@@ -149,7 +149,7 @@ def _opinion(
 ) -> dict[str, Any]:
     rubric = Rubric(rubric) if isinstance(rubric, str) else rubric
     if isinstance(access, UpstreamAccess) and access.replays_first_revision:
-        record = _Record(evidence, longest=40_000, longest_of_tools=1000, most_items=60)
+        record = _Evidence(evidence, longest=40_000, longest_of_tools=1000, most_items=60)
     else:
         record = _within(evidence, settings.options_for("judge", JudgeOptions).budget)
     keys = " ".join(text for key, text in _KEYS.items() if key in record.fields)
@@ -286,7 +286,7 @@ def _rubric_text(rubric: Rubric) -> str:
     return "\n".join(lines)
 
 
-class _Record:
+class _Evidence:
     """JSON, so that no text of the agent's can end its own field. It has no times or ids, so it replays."""
 
     def __init__(self, evidence: Evidence, *, longest: int, longest_of_tools: int, most_items: int) -> None:
@@ -336,13 +336,13 @@ class _Record:
         return items
 
 
-def _within(evidence: Evidence, budget: int) -> _Record:
+def _within(evidence: Evidence, budget: int) -> _Evidence:
     """The longest texts give way first, all to one length. Only then go calls and messages, from the middle."""
 
-    def record(longest: int, most_items: int = budget) -> _Record:
-        return _Record(evidence, longest=longest, longest_of_tools=longest, most_items=most_items)
+    def record(longest: int, most_items: int = budget) -> _Evidence:
+        return _Evidence(evidence, longest=longest, longest_of_tools=longest, most_items=most_items)
 
-    def largest(least: int, make: Callable[[int], _Record]) -> _Record:
+    def largest(least: int, make: Callable[[int], _Evidence]) -> _Evidence:
         too_large = bisect.bisect(range(budget), budget, lo=least + 1, key=lambda n: len(make(n).text))
         return make(too_large - 1)
 

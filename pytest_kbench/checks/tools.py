@@ -53,7 +53,7 @@ def _names(work: Work) -> list[str]:
     return [call.name for call in work.tool_calls]
 
 
-Step = dict[str, Any]
+ToolStep = dict[str, Any]
 """`index`, `tool` and `args`."""
 
 
@@ -62,10 +62,10 @@ def trajectory(work: Work, params: Params) -> CheckResult:
     actual = [_step(index, call.name, call.arguments) for index, call in enumerate(work.tool_calls)]
     in_order, any_args = params.get("ordering", "exact") == "exact", params.get("args") == "ignore"
 
-    def same_tool(step: Step, call: Step) -> bool:
+    def same_tool(step: ToolStep, call: ToolStep) -> bool:
         return step["tool"] == call["tool"] and (not in_order or step["index"] == call["index"])
 
-    def same_call(step: Step, call: Step) -> bool:
+    def same_call(step: ToolStep, call: ToolStep) -> bool:
         return same_tool(step, call) and (any_args or _equal(step["args"], call["args"]))
 
     matches, missing, unexpected = _paired(expected, actual, same_call)
@@ -105,17 +105,17 @@ def trajectory(work: Work, params: Params) -> CheckResult:
     )
 
 
-def _step(index: int, tool: str, args: Mapping[str, Any] | None) -> Step:
+def _step(index: int, tool: str, args: Mapping[str, Any] | None) -> ToolStep:
     return {"index": index, "tool": tool, "args": dict(args or {})}
 
 
-def _shown(step: Step) -> str:
+def _shown(step: ToolStep) -> str:
     return described(step["tool"], step["args"])
 
 
 def _paired(
-    steps: Sequence[Step], calls: Sequence[Step], fits: Callable[[Step, Step], bool]
-) -> tuple[list[tuple[Step, Step]], list[Step], list[Step]]:
+    steps: Sequence[ToolStep], calls: Sequence[ToolStep], fits: Callable[[ToolStep, ToolStep], bool]
+) -> tuple[list[tuple[ToolStep, ToolStep]], list[ToolStep], list[ToolStep]]:
     """Each step with the first unused call that fits it; then the steps and the calls left over."""
     pairs, lone, unused = [], [], list(calls)
     for step in steps:

@@ -108,7 +108,7 @@ def _reference() -> Iterator[str]:
     yield f"Exit codes:\n{_table(EXIT_CODES)}"
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -141,7 +141,7 @@ def _help_below(ctx: click.Context) -> Iterator[str]:
 
 
 @click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(pytest_kbench.__version__)
 def kbench() -> None:

@@ -163,6 +163,8 @@ class Catalog:
         return benchmark
 
     def sandbox(self, name: str) -> SandboxProvider:
+        if name.count(":") > 1:  # NAME:MODULE:CLASS
+            self._make_project_importable()
         sandbox: SandboxProvider = self._named("sandbox", name.partition(":")[0], also=["auto"])
         return sandbox
 
@@ -210,12 +212,15 @@ class Catalog:
         problem = "is not a folder with" if path.exists() else "does not exist. Give a folder with"
         raise UsageError(f"--kbench-harness: {path} {problem} {' or '.join(FOLDER_HARNESSES)}.")
 
-    def _imported(self, name: str) -> object:
-        from pytest_kbench.harnesses.function import environment
-
+    def _make_project_importable(self) -> None:
         if (root := str(self._settings.root)) not in sys.path:
             sys.path.append(root)
             self._config.add_cleanup(lambda: sys.path.remove(root) if root in sys.path else None)
+
+    def _imported(self, name: str) -> object:
+        from pytest_kbench.system.process import environment
+
+        self._make_project_importable()
         try:
             with environment(self._import_env()):
                 return pkgutil.resolve_name(name)

@@ -50,7 +50,7 @@ _TASKS_FOR_A_TRIAL = 5
 """Its fork, its lifeline, the gateway's threads and one command."""
 _PR_SET_PDEATHSIG = 1
 
-Event = tuple[str, Any]
+ForkEvent = tuple[str, Any]
 
 
 def is_debugged(config: pytest.Config) -> bool:
@@ -109,7 +109,7 @@ class Forks:
         self._config = engine.config
         self._most = engine.settings.concurrency
         self._forks: list[_Fork] = []
-        self._events: deque[tuple[_Fork, Event]] = deque()
+        self._events: deque[tuple[_Fork, ForkEvent]] = deque()
         self._positions: dict[pytest.Item, int] = {}
         self._run_here = private.HookSwitch(engine.config, "pytest_runtest_protocol")
         self._made = 0
@@ -343,7 +343,7 @@ class _Child:
         self._session = session
         self._connection = connection
         self._sending = threading.Lock()
-        self._held_back: list[Event] = []
+        self._held_back: list[ForkEvent] = []
         self._position = 0
 
     def live(
@@ -448,7 +448,7 @@ class _Child:
         with contextlib.suppress(BaseException):
             self._send(("raised", error))
 
-    def _send(self, *events: Event) -> None:
+    def _send(self, *events: ForkEvent) -> None:
         with self._config.stash[INTERRUPTS].held(releasing=True), self._sending:
             batch, self._held_back = [*self._held_back, *events], []
             try:

@@ -329,7 +329,7 @@ class AgentOutcome(_AgentWork):
     """What the agent did with one instruction, or in one turn of a chat."""
 
     def __init__(
-        self, turn: chats.ChatTurn, trial: RunningTrial, earlier: Sequence[chats.Message | Outcome] = ()
+        self, turn: chats.ChatTurn, trial: RunningTrial, earlier: Sequence[chats.ChatMessage | Outcome] = ()
     ) -> None:
         super().__init__(trial)
         self.instruction = turn.said
@@ -370,7 +370,7 @@ class Chat(_AgentWork):
         return [self._reply(turn) for turn in self._conversation.turns]
 
     @property
-    def ended_by(self) -> chats.Ending:
+    def ended_by(self) -> chats.ChatEnding:
         """`script`; the simulated `user` or its `max_turns`; or the `agent`, by a crash or a timeout; or an `error`."""
         return self._conversation.ended_by
 
@@ -496,7 +496,7 @@ class Agent:
         test.checked(turn.outcome, check)
         return AgentOutcome(turn, test.trial())
 
-    def chat(self, *, history: Sequence[chats.Message] = (), files: StartingFiles | None = None) -> Chat:
+    def chat(self, *, history: Sequence[chats.ChatMessage] = (), files: StartingFiles | None = None) -> Chat:
         """Start a conversation. `history` is what counts as said already: messages with `role` and `content`."""
         __tracebackhide__ = True
         test = _running_test(self._engine)

@@ -51,14 +51,14 @@ def _as_table(artifact: object) -> object:
 
 _Seconds = Annotated[float, Field(gt=0, le=10**7), BeforeValidator(_not_boolean)]
 _Pause = Annotated[float, Field(ge=0, le=10**7), BeforeValidator(_not_boolean)]
-_Variables = Annotated[dict[str, str], AfterValidator(_usable_variables)]
+_EnvTable = Annotated[dict[str, str], AfterValidator(_usable_variables)]
 
 
-class _Table(BaseModel):
+class _TomlTable(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, coerce_numbers_to_str=True)
 
 
-class _Networked(_Table):
+class _Networked(_TomlTable):
     network_mode: Annotated[Literal["public", "no-network", "allowlist"] | None, BeforeValidator(_folded)] = (
         None
     )
@@ -76,7 +76,7 @@ class _Networked(_Table):
         return {None: otherwise, "public": PUBLIC, "no-network": OFFLINE}[self.network_mode]
 
 
-class PackageTable(_Table):
+class PackageTable(_TomlTable):
     name: Annotated[str, Field(min_length=1)] | None = None
     version: str | None = None
     description: str = ""
@@ -89,7 +89,7 @@ class AgentTable(_Networked):
     user: str | None = None
 
 
-class Healthcheck(_Table):
+class Healthcheck(_TomlTable):
     command: str
     interval_sec: _Pause = 5
     timeout_sec: _Seconds = 30
@@ -110,7 +110,7 @@ class EnvironmentTable(_Networked):
     tpu: dict[str, Any] | None = None
     allow_internet: bool = True
     workdir: str | None = None
-    env: _Variables = Field(default_factory=dict)
+    env: _EnvTable = Field(default_factory=dict)
     skills_dir: str | None = None
     mcp_servers: tuple[dict[str, Any], ...] = ()
     healthcheck: Healthcheck | None = None
@@ -142,7 +142,7 @@ class EnvironmentTable(_Networked):
 class VerifierTable(_Networked):
     timeout_sec: _Seconds = 600
     user: str | None = None
-    env: _Variables = Field(default_factory=dict)
+    env: _EnvTable = Field(default_factory=dict)
     environment_mode: Literal["shared", "separate"] | None = None
     environment: EnvironmentTable | None = None
     collect: tuple[dict[str, Any], ...] = ()
@@ -152,11 +152,11 @@ class VerifierTable(_Networked):
         return self.environment_mode == "separate" or self.environment is not None
 
 
-class SolutionTable(_Table):
-    env: _Variables = Field(default_factory=dict)
+class SolutionTable(_TomlTable):
+    env: _EnvTable = Field(default_factory=dict)
 
 
-class Artifact(_Table):
+class Artifact(_TomlTable):
     source: Annotated[str, Field(min_length=1)]
     destination: str | None = None
     exclude: tuple[str, ...] = ()
@@ -169,7 +169,7 @@ class Artifact(_Table):
         return self
 
 
-class TaskToml(_Table):
+class TaskToml(_TomlTable):
     schema_version: str | None = None
     version: str | None = None
     task: PackageTable = Field(default_factory=PackageTable.model_construct)

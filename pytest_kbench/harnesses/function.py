@@ -25,6 +25,7 @@ from pytest_kbench.records.errors import KbenchError
 from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall
 from pytest_kbench.system.clock import CLOCK
+from pytest_kbench.system.process import environment
 
 if TYPE_CHECKING:
     import asyncio
@@ -294,20 +295,6 @@ def _runner() -> "asyncio.Runner":
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     atexit.register(runner.get_loop().close)
     return runner
-
-
-@contextlib.contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ _Tokens = Annotated[int, Field(ge=0, le=10**12)] | None
 _Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
 
 
-class Step(BaseModel):
+class TrajectoryStep(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     step: int | None = None
@@ -42,7 +42,7 @@ class Trajectory(BaseModel):
     completion_tokens: _Tokens = None
     cache_read_tokens: _Tokens = None
     cache_write_tokens: _Tokens = None
-    steps: list[Step] | None = None
+    steps: list[TrajectoryStep] | None = None
 
     def usage(self) -> Usage | None:
         read, written = self.prompt_tokens, self.completion_tokens

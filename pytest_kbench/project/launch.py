@@ -95,7 +95,7 @@ def launch(
 
     Raises a `UsageError` where pytest would exit with 4, and `KeyboardInterrupt` after Ctrl-C.
     """
-    watch = _Watch(hidden=("PYTEST_ADDOPTS", "PYTEST_PLUGINS") if bare else ())
+    watch = _SessionWatch(hidden=("PYTEST_ADDOPTS", "PYTEST_PLUGINS") if bare else ())
     output = io.StringIO()
     with contextlib.redirect_stdout(output if quiet else sys.stdout):
         code = int(pytest.main(session_arguments(options, extra, bare=bare), plugins=[watch, *plugins]))
@@ -174,7 +174,7 @@ def pytest_configure(config: pytest.Config) -> None:
         ]
 
 
-class _Watch:
+class _SessionWatch:
     def __init__(self, hidden: Sequence[str]) -> None:
         self._hidden = hidden
         self.folder: Path | None = None

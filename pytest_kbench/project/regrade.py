@@ -102,7 +102,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     """The source's dataset and settings apply, where the project and the command line give no other."""
     source, option = RunDirectory.open(config.option.regrade), config.option
-    config.pluginmanager.register(_Source(source))
+    config.pluginmanager.register(_SourceRun(source))
     with usage_errors():
         option.kbench_dataset = option.kbench_dataset or _dataset_of(source.info, config.rootpath)
         stored = _settings_of(source.info, config.rootpath)
@@ -133,7 +133,7 @@ def _settings_of(info: RunInfo, root: Path) -> list[str]:
     return settings
 
 
-class _Source:
+class _SourceRun:
     def __init__(self, source: RunDirectory) -> None:
         self._source = source
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-Place = Literal["status", "label", "message", "finish", "usage", "field", "tag"]
+FormPlace = Literal["status", "label", "message", "finish", "usage", "field", "tag"]
 """Of an error: its status, a `type`, `code` or `reason`, and the start of its message. Of a reply: its finish
 reason, a path in its `usage`, a field of its message, and the tag that opens its text."""
 
@@ -28,7 +28,7 @@ Meaning = Literal[
 
 class Form(NamedTuple):
     servers: str
-    place: Place
+    place: FormPlace
     pattern: str
     meaning: Meaning
     statuses: tuple[int, ...] = ()
@@ -103,7 +103,7 @@ FORMS = (
 # fmt: on
 
 
-def meaning_of(found: Mapping[Place, Iterable[object]], status: int = 200) -> Meaning | None:
+def meaning_of(found: Mapping[FormPlace, Iterable[object]], status: int = 200) -> Meaning | None:
     """What the first row says that fits something `found` in its place."""
     for form in FORMS:
         fits = re.match if form.place == "message" else re.fullmatch
@@ -114,5 +114,5 @@ def meaning_of(found: Mapping[Place, Iterable[object]], status: int = 200) -> Me
     return None
 
 
-def forms_at(place: Place) -> list[Form]:
+def forms_at(place: FormPlace) -> list[Form]:
     return [form for form in FORMS if form.place == place]

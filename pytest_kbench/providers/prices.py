@@ -19,7 +19,7 @@ _FRESH_FOR_S = 1800
 """Some prices change with the date, or on the half hour."""
 
 
-class Rates(NamedTuple):
+class OwnPrices(NamedTuple):
     """The user's own, in dollars per million tokens."""
 
     input: float
@@ -37,7 +37,7 @@ class Prices:
             if key.startswith(_PREFIX)
         }
 
-    def own(self, provider: str, model: str) -> Rates | None:
+    def own(self, provider: str, model: str) -> OwnPrices | None:
         return self._own.get(f"{provider}/{model}".casefold()) or self._own.get(model.casefold())
 
     def cost(
@@ -94,12 +94,12 @@ def _listed(provider: str, model: str, tiered: bool, period: int) -> "ModelPrice
     return None
 
 
-def _rates(key: str, text: str) -> Rates:
+def _rates(key: str, text: str) -> OwnPrices:
     with contextlib.suppress(ValueError):
         rates = [float(part) for part in text.split(",")]
         if 2 <= len(rates) <= 4 and all(0 <= rate < math.inf for rate in rates):
             rates += rates[:1] * 2
-            return Rates(*rates[:4])
+            return OwnPrices(*rates[:4])
     raise UsageError(
         f"--kbench-option {key} takes INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]] in dollars per million tokens, "
         f"such as 1.25,10, not {text!r}."

@@ -55,10 +55,14 @@ def choices(value: str, known: Iterable[str], *, most: int = 12) -> str:
 
 
 def field_problems(error: "ValidationError") -> str:
+    return "; ".join(each_field_problem(error))
+
+
+def each_field_problem(error: "ValidationError") -> list[str]:
     """A validation error as `field: what is wrong`, without the values, which may be secret."""
     problems = []
     for problem in error.errors(include_url=False, include_input=False):
         field = ".".join(str(part) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ")
         problems.append(f"{field}: {message}" if field else message)
-    return "; ".join(problems)
+    return problems

@@ -106,16 +106,16 @@ _MOST_ROWS = 40
 _LONGEST_DETAIL = 300
 _ORDER = ("error", "failed", "repeated_tool_call", "high_turn_count", "cost_outlier", "latency_outlier")
 
-_Flag = tuple[str, str, str]
+_Observation = tuple[str, str, str]
 """The trial, the flag and its detail."""
 
 
 def analyze_trials(trials: Iterable[StoredTrial]) -> dict[str, Any]:
     """Keeps only figures of each trial. An unknown cost or time is left out, never counted as 0."""
-    count, tools = 0, _Tools()
+    count, tools = 0, _ToolTally()
     costs: dict[str, float] = {}
     times: dict[str, float] = {}
-    flags: list[_Flag] = []
+    flags: list[_Observation] = []
     for trial in trials:
         count += 1
         tools.add(trial.outcome.trace)
@@ -162,7 +162,9 @@ def _is_error(event: TraceEvent) -> bool:
     return event.type == "error" or bool((event.extra or {}).get("isError"))
 
 
-def _outliers(flag: str, figures: Mapping[str, float], shown: Callable[[float], str]) -> Iterator[_Flag]:
+def _outliers(
+    flag: str, figures: Mapping[str, float], shown: Callable[[float], str]
+) -> Iterator[_Observation]:
     median = statistics.median(figures.values()) if figures else 0
     for name, figure in sorted(figures.items(), key=lambda pair: -pair[1]):
         if figure > OUTLIER_FACTOR * median > 0:
@@ -176,7 +178,7 @@ def _distribution(figures: Mapping[str, float]) -> dict[str, float | None]:
     return points | {"known": len(ordered)}
 
 
-class _Tools:
+class _ToolTally:
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()
         self._answers: defaultdict[str, list[tuple[float, bool]]] = defaultdict(list)

@@ -34,7 +34,7 @@ _SCRIPTS = ("dom", "data", "headline", "breakdown", "grid", "timeline", "trial",
 
 
 @dataclass(frozen=True, slots=True)
-class _Trial:
+class _ShownTrial:
     run: RunDirectory
     result: dict[str, Any]
     trace: FileRef | None
@@ -43,7 +43,7 @@ class _Trial:
 
 def html_parts(runs: Sequence[RunDirectory], *, audit: Audit | None = None) -> Iterator[bytes]:
     """The page in pieces, so that no more than one trace is in memory."""
-    trials: list[_Trial] = []
+    trials: list[_ShownTrial] = []
     report = build_report(runs, audit=audit, visit=lambda run, result: trials.append(_trial(run, result)))
     script = "".join((_PAGE / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     page = string.Template((_PAGE / "page.html").read_text(encoding="utf-8")).substitute(
@@ -80,14 +80,14 @@ def _with_wording(report: dict[str, Any]) -> dict[str, Any]:
     return report
 
 
-def _trial(run: RunDirectory, result: Result) -> _Trial:
+def _trial(run: RunDirectory, result: Result) -> _ShownTrial:
     stored = result.model_dump(exclude_none=True, exclude={"trace", "artifacts"})
     stored = _shortened(stored, LONGEST_TEXT)
     stored["folder"] = os.path.relpath(run.trial_dir(*result.key), run.path)
     trace = next((file for file in result.trace or () if file.kind == "normalized"), None)
     told_by_trace = result.ok and (result.model_calls or result.tool_calls)
     wanted = ("verifier-log",) if told_by_trace else _LOG_BYTES
-    return _Trial(run, stored, trace, [file for file in result.artifacts or () if file.kind in wanted])
+    return _ShownTrial(run, stored, trace, [file for file in result.artifacts or () if file.kind in wanted])
 
 
 def _log(run: RunDirectory, file: FileRef) -> dict[str, Any]:

@@ -18,11 +18,11 @@ REPORT_VERSION = 1
 
 _LONGEST_REASON = 300
 
-Visitor = Callable[[RunDirectory, Result], object]
+ResultVisitor = Callable[[RunDirectory, Result], object]
 
 
 def build_report(
-    runs: Sequence[RunDirectory], *, audit: Audit | None = None, visit: Visitor | None = None
+    runs: Sequence[RunDirectory], *, audit: Audit | None = None, visit: ResultVisitor | None = None
 ) -> dict[str, Any]:
     """Reads each result once, and shows it to `visit` in the order of the report's trials."""
     names = overview.run_names([run.info for run in runs])
@@ -35,7 +35,7 @@ def build_report(
 
 
 def read_run(
-    run: RunDirectory, *, audit: Audit | None = None, visit: Visitor | None = None
+    run: RunDirectory, *, audit: Audit | None = None, visit: ResultVisitor | None = None
 ) -> tuple[Scorecard, dict[str, Any]]:
     tally, trials = Tally(run.info), []
     for result in run.results():

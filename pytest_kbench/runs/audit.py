@@ -16,12 +16,12 @@ from pytest_kbench.system.files import parse_json
 
 LARGEST_FILE = 64 * 2**20
 
-Finding = Literal["sound", "broken", "flaky", "free", "unchecked"]
-FAULTS: tuple[Finding, ...] = ("broken", "flaky", "free")
+Soundness = Literal["sound", "broken", "flaky", "free", "unchecked"]
+FAULTS: tuple[Soundness, ...] = ("broken", "flaky", "free")
 
 
 class AuditedInstance(Record):
-    finding: Finding
+    finding: Soundness
     """`unchecked` if an error or a skip left it open."""
     oracle: tuple[str, ...] = ()
     """The status of each attempt."""
@@ -47,7 +47,7 @@ class Audit(Record):
     created_at: str | None = None
     instances: dict[str, AuditedInstance]
 
-    def having(self, *findings: Finding) -> list[str]:
+    def having(self, *findings: Soundness) -> list[str]:
         return [id for id, instance in self.instances.items() if instance.finding in findings]
 
     def covers(self, run: RunInfo) -> bool:
@@ -104,7 +104,7 @@ def _judge(oracle: list[Result], nop: list[Result], attempts: int) -> AuditedIns
         result for result in oracle if not result.ok and (result.scored or result.status == "benchmark_error")
     ]
     passes = sum(result.ok for result in oracle)
-    finding: Finding
+    finding: Soundness
     reason: str | None
     if any(result.ok for result in nop):
         finding, reason = "free", "doing nothing passes"

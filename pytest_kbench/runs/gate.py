@@ -25,16 +25,16 @@ EXIT_CODES: dict[Answer, int] = {"passed": 0, "failed": 1, "undecided": 10}
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class GateFinding:
     answer: Answer
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class GateAnswer:
     """Of one run."""
 
-    findings: Sequence[Finding]
+    findings: Sequence[GateFinding]
     warnings: Sequence[str]
 
     @property
@@ -64,26 +64,28 @@ class Gate:
         """`undecided` for as long as any trial that has no verdict yet could change it."""
         return overall(finding.answer for finding in self._findings(card))
 
-    def rule(self, run: RunDirectory) -> Ruling:
+    def rule(self, run: RunDirectory) -> GateAnswer:
         card = read_scorecard(run)
         findings = self._findings(card)
         missing = sum(score.missing for score in card.instances.values())
         if overall(finding.answer for finding in findings) == "passed":
             if unread := [name for name in run.damaged if name != "summary.json"]:
-                findings.append(Finding("undecided", f"cannot read {some_of(unread)}"))
+                findings.append(GateFinding("undecided", f"cannot read {some_of(unread)}"))
             elif missing and not run.info.stopped_early:
-                findings.append(Finding("undecided", f"a run with missing trials ({missing}) cannot pass"))
-        return Ruling(findings, self._warnings(card))
+                findings.append(
+                    GateFinding("undecided", f"a run with missing trials ({missing}) cannot pass")
+                )
+        return GateAnswer(findings, self._warnings(card))
 
-    def _findings(self, card: Scorecard) -> list[Finding]:
+    def _findings(self, card: Scorecard) -> list[GateFinding]:
         baseline = self._baseline(card.info, card.instances) if self._baselines else None
         if (own := card.own_score) and self._minimum is not None and not baseline:
             answer: Answer = "passed" if own[0] / own[1] >= self._minimum else "failed"
-            return [Finding(answer, f"the score {own[0]:g}/{own[1]:g} {_against(answer, self._minimum)}")]
+            return [GateFinding(answer, f"the score {own[0]:g}/{own[1]:g} {_against(answer, self._minimum)}")]
         if not card.graded:
-            return [Finding("undecided", "the run is not graded, so it has no pass rate")]
+            return [GateFinding("undecided", "the run is not graded, so it has no pass rate")]
         if not any(score.scored for score in card.instances.values()):
-            return [Finding("undecided", "no trial was scored")]
+            return [GateFinding("undecided", "no trial was scored")]
         findings = [] if self._minimum is None else [_by_minimum(card, self._minimum)]
         return [*findings, _by_baseline(card, baseline), *_unpaired(card, baseline)] if baseline else findings
 
@@ -120,7 +122,7 @@ class Gate:
         return warnings
 
 
-def _by_minimum(card: Scorecard, minimum: float) -> Finding:
+def _by_minimum(card: Scorecard, minimum: float) -> GateFinding:
     passed = scored = unknown = 0
     for score in card.instances.values():
         passed += score.passed
@@ -130,21 +132,21 @@ def _by_minimum(card: Scorecard, minimum: float) -> Finding:
     answer: Answer = "passed" if worst >= minimum else "failed" if best < minimum else "undecided"
     reason = f"{passed} of {scored} passed ({100 * passed / scored:.4g}%)"
     if answer == "undecided":
-        return Finding(
+        return GateFinding(
             answer, f"{reason}; {_unknown(unknown)} could put it either side of {100 * minimum:g}%"
         )
     if unknown:
         edge = f"at least {100 * worst:.4g}%" if answer == "passed" else f"at most {100 * best:.4g}%"
         reason += f", or {edge} with {_unknown(unknown)}"
-    return Finding(answer, f"{reason}, which {_against(answer, minimum)}")
+    return GateFinding(answer, f"{reason}, which {_against(answer, minimum)}")
 
 
-def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
+def _by_baseline(card: Scorecard, baseline: Scorecard) -> GateFinding:
     known = baseline.scored()
     common = {name: score for name, score in card.instances.items() if name in known}
     seen = Counter((known[name].tries, score.tries) for name, score in common.items() if score.scored)
     if not seen:
-        return Finding("undecided", "no instance of the baseline was scored")
+        return GateFinding("undecided", "no instance of the baseline was scored")
     unknown = sum(score.errors + score.missing for score in common.values())
     broken = [
         name
@@ -162,21 +164,23 @@ def _by_baseline(card: Scorecard, baseline: Scorecard) -> Finding:
     whatever = f", whatever {_unknown(unknown)} would give" if unknown else ""
     if worst > statistics.ALPHA:
         p_value = statistics.p_text(worst, "≥" if unknown else "=")
-        return Finding("passed", f"{change}: no regression beyond noise ({p_value}{whatever})")
+        return GateFinding("passed", f"{change}: no regression beyond noise ({p_value}{whatever})")
     if best <= statistics.ALPHA:
         p_value = statistics.p_text(best, "≤" if unknown else "=")
-        return Finding("failed", f"{change}: a regression that noise does not explain ({p_value}{whatever})")
-    return Finding("undecided", f"{change}; {_unknown(unknown)} could decide whether it is a regression")
+        return GateFinding(
+            "failed", f"{change}: a regression that noise does not explain ({p_value}{whatever})"
+        )
+    return GateFinding("undecided", f"{change}; {_unknown(unknown)} could decide whether it is a regression")
 
 
-def _in_sequence(card: Scorecard, baseline: Scorecard, change: str) -> Finding:
+def _in_sequence(card: Scorecard, baseline: Scorecard, change: str) -> GateFinding:
     def stop(unknown_pass: bool) -> sequential.Stop:
         pairs = _pairs(card, baseline, unknown_pass=unknown_pass)
         return sequential.stop_of(pairs, card.info.attempts, pass_early=card.ended_early)
 
     if (worst := stop(unknown_pass=False)).why != "drop":
         if worst.p_value is not None:
-            return Finding(
+            return GateFinding(
                 "passed", f"{change}: no regression beyond noise ({statistics.p_text(worst.p_value, '≥')})"
             )
         missed = (
@@ -186,26 +190,26 @@ def _in_sequence(card: Scorecard, baseline: Scorecard, change: str) -> Finding:
             else f"a drop of under {100 * sequential.STEADY_DROP:g} points"
         )
         left = sum(bool(score.missing) for score in card.instances.values())
-        return Finding(
+        return GateFinding(
             "passed",
             f"{change}: no drop seen in the first {worst.instances}. This could miss {missed}, and any drop "
             f"that lies only in the {left} instances not run",
         )
     if stop(unknown_pass=True).why == "drop":
-        return Finding("failed", f"{change}: a regression that noise does not explain")
-    return Finding(
+        return GateFinding("failed", f"{change}: a regression that noise does not explain")
+    return GateFinding(
         "undecided", f"{change}; errored or missing trials could decide whether it is a regression"
     )
 
 
-def _unpaired(card: Scorecard, baseline: Scorecard) -> list[Finding]:
+def _unpaired(card: Scorecard, baseline: Scorecard) -> list[GateFinding]:
     """The paired test cannot count these as failures, so a pass would say nothing of them."""
     known = baseline.scored()
     names = [
         name for name, score in card.instances.items() if score.errors + score.missing and name not in known
     ]
     reason = f"errored, unrecorded or missing, and not in the baseline: {some_of(names)}"
-    return [Finding("undecided", reason)] if names else []
+    return [GateFinding("undecided", reason)] if names else []
 
 
 def _pairs(card: Scorecard, baseline: Scorecard, *, unknown_pass: bool) -> list[tuple[Tries, Tries]]:

@@ -176,3 +176,18 @@ def not_started(command: Command, error: OSError | ValueError) -> Completed:
     message = f"cannot run {command.argv[0]}: {error}\n".encode(errors="backslashreplace")
     streams = (message, b"") if command.merge_stderr else (b"", message)
     return Completed(127 if isinstance(error, FileNotFoundError) else 126, *streams)
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables in this process, and put back what was there."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

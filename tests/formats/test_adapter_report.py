@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_kbench.harnesses.adapter.outcome import Report, last_object, parse_report
+from pytest_kbench.harnesses.adapter.outcome import AdapterReport, last_object, parse_report
 from pytest_kbench.harnesses.runner import Trajectory
 from pytest_kbench.records.outcome import ToolCall
 
@@ -35,7 +35,7 @@ def test_the_report_is_found_after_any_log(logs, value, indent, crlf):
 @QUICK
 @given(
     st.dictionaries(
-        st.sampled_from([field.alias for field in Report.model_fields.values()]), JSON, max_size=2
+        st.sampled_from([field.alias for field in AdapterReport.model_fields.values()]), JSON, max_size=2
     )
 )
 def test_any_report_is_read_or_refused_with_a_reason(fields):

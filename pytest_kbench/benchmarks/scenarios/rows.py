@@ -17,10 +17,10 @@ LARGEST_DATASET = 64 * 2**20
 MOST_TITLE_LINES = 10
 PLACEHOLDER = re.compile(r"\{\{([^\s{}](?:[^{}\n]*[^\s{}])?)\}\}")
 
-Row = dict[str, Any]
+Cells = dict[str, Any]
 
 
-def read_rows(path: Path, input_field: str, other_fields: Collection[str] = ()) -> list[tuple[int, Row]]:
+def read_rows(path: Path, input_field: str, other_fields: Collection[str] = ()) -> list[tuple[int, Cells]]:
     """Each row with its line. A CSV header may spell the named fields in any letter case."""
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".parquet"):
@@ -44,7 +44,7 @@ def read_rows(path: Path, input_field: str, other_fields: Collection[str] = ()) 
     return rows
 
 
-def row_ids(path: Path, rows: list[tuple[int, Row]], id_field: str | None) -> list[str]:
+def row_ids(path: Path, rows: list[tuple[int, Cells]], id_field: str | None) -> list[str]:
     """Each row's value of `id_field`, or else its number."""
     if id_field is None:
         return [str(number) for number in range(1, len(rows) + 1)]
@@ -66,12 +66,12 @@ def row_ids(path: Path, rows: list[tuple[int, Row]], id_field: str | None) -> li
     return list(lines)
 
 
-def lacks(row: Row, field: str) -> bool:
+def lacks(row: Cells, field: str) -> bool:
     """An empty cell is how a spreadsheet leaves a field out."""
     return field not in row or (isinstance(row[field], Cell) and not row[field])
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
+def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Cells]]:
     for line, content in enumerate(text.split("\n"), 1):
         if not content.strip():
             continue
@@ -87,7 +87,9 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
         yield line, row
 
 
-def _csv_rows(path: Path, text: str, input_field: str, others: Collection[str]) -> Iterator[tuple[int, Row]]:
+def _csv_rows(
+    path: Path, text: str, input_field: str, others: Collection[str]
+) -> Iterator[tuple[int, Cells]]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_DATASET))
     delimiter, header_line = _find_header(path, text, input_field)
     lines = io.StringIO(text)
@@ -143,7 +145,7 @@ def placeholders(value: Any) -> list[str]:
     return [name for item in items for name in placeholders(item)]
 
 
-def filled(value: Any, row: Row, schema: Schema) -> Any:
+def filled(value: Any, row: Cells, schema: Schema) -> Any:
     """`value` with the row's fields put in. A lone placeholder keeps the field's type, where that fits."""
     if isinstance(value, dict):
         known = schema.get("properties", {})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kbench.benchmarks.scenarios.rows import (
-    Row,
+    Cells,
     as_text,
     filled,
     lacks,
@@ -38,7 +38,7 @@ class Case:
     id: str
     scenario: Scenario
     rubric: Rubric | None
-    row: Row | None = None
+    row: Cells | None = None
 
     @property
     def input(self) -> Any:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_kbench.benchmarks.swe.logs import PARSERS, Report, listed_statuses
-from pytest_kbench.benchmarks.swe.rows import Place, Row, read_rows
+from pytest_kbench.benchmarks.swe.logs import PARSERS, LogReport, listed_statuses
+from pytest_kbench.benchmarks.swe.rows import Row, RowPlace, read_rows
 from pytest_kbench.benchmarks.swe.scripts import (
     PARSER_OF_REPO,
     WORKDIR,
@@ -63,11 +63,11 @@ class Problem:
         )
 
 
-def tree_of(place: Place, row: Row) -> Path:
+def tree_of(place: RowPlace, row: Row) -> Path:
     return (place.file.parent / Path(row.repo_path).expanduser()).resolve()
 
 
-def problem_of_row(place: Place, trial: Trial) -> Problem:
+def problem_of_row(place: RowPlace, trial: Trial) -> Problem:
     row = place.read()
     if row.repo_path:
         tree = tree_of(place, row)
@@ -112,17 +112,17 @@ def why_unreadable(row: Row) -> str | None:
     return f"log_parser: {row.parser!r} cannot grade this row. {choices(row.parser, known)}{extra}"
 
 
-def swebench_report(log: str, row: Row, scratch: Path) -> Report:
+def swebench_report(log: str, row: Row, scratch: Path) -> LogReport:
     (scratch / "tests.log").write_text(log, encoding="utf-8")
     fields = row.model_dump(include={"instance_id", "repo", "version", "image", "eval_script", "eval_type"})
     request = json.dumps(fields | row.lists | {"log_parser": row.parser}).encode()
     command = Command([sys.executable, "-X", "utf8", "-P", "-c", _CHILD], 600, str(scratch), stdin=request)
     done = run_process(command, base_env=os.environ)
     if done.exit_code:  # the log may be to blame, so this is no error until a control run fails too
-        return Report({}, refusal=f"swebench could not read the log: {tail(done.stderr, lines=1)}")
+        return LogReport({}, refusal=f"swebench could not read the log: {tail(done.stderr, lines=1)}")
     found, counts, tests = json.loads((scratch / "report.json").read_bytes())
     refusal = None if counts else "swebench found no test results that count"
-    return Report({name: tests[name] for name in row.lists}, listed_statuses(found, row.lists), refusal)
+    return LogReport({name: tests[name] for name in row.lists}, listed_statuses(found, row.lists), refusal)
 
 
 @functools.cache

@@ -193,7 +193,7 @@ _SUCCESS = {"FAIL_TO_PASS": _PASSING, "PASS_TO_PASS": (*_PASSING, "SKIPPED")}
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class LogReport:
     tests: Mapping[str, Mapping[str, Sequence[str]]]
     """The official `tests_status`: by list, the ids under `success` and `failure`."""
     statuses: Statuses = field(default_factory=dict)
@@ -208,7 +208,7 @@ class Report:
 
 def read_report(
     log: str, parser: str, lists: Mapping[str, Sequence[str]], *, official: bool = True
-) -> Report:
+) -> LogReport:
     """Grade `log` against the ids of `FAIL_TO_PASS` and `PASS_TO_PASS`.
 
     Unless `official`, what the parser misreads of pytest's summary is put right.
@@ -226,7 +226,7 @@ def read_report(
             "success": [id for id in ids if statuses.get(id) in _SUCCESS[name]],
             "failure": [id for id in ids if statuses.get(id) in failing],
         }
-    return Report(tests, statuses, refusal)
+    return LogReport(tests, statuses, refusal)
 
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -120,7 +120,7 @@ def _other_family(repo: object) -> str:
     )
 
 
-class Place(NamedTuple):
+class RowPlace(NamedTuple):
     """Where a row is, so that a listing need not keep it."""
 
     file: Path
@@ -144,7 +144,7 @@ class Place(NamedTuple):
             return _row(self, file.read(self.size))
 
 
-def read_rows(file: Path) -> Iterator[tuple[Place, Row]]:
+def read_rows(file: Path) -> Iterator[tuple[RowPlace, Row]]:
     """Each row in turn, validated. A `UsageError` at the first that is broken."""
     reader = {".jsonl": _lines, ".json": _objects, ".parquet": _parquet}.get(file.suffix.lower())
     if reader is None:
@@ -156,7 +156,7 @@ def read_rows(file: Path) -> Iterator[tuple[Place, Row]]:
         raise UsageError(f"cannot read {file}: {error.strerror or error}.") from error
 
 
-def _row(place: Place, data: Any) -> Row:
+def _row(place: RowPlace, data: Any) -> Row:
     if isinstance(data, bytes):
         if len(data) > LARGEST_ROW:
             raise UsageError(f"{place}: the row is larger than the limit of {LARGEST_ROW >> 20} MiB.")
@@ -187,16 +187,16 @@ def _row(place: Place, data: Any) -> Row:
         raise UsageError(f"{place}: {field_problems(error)}.") from None
 
 
-def _lines(path: Path) -> Iterator[tuple[Place, Any]]:
+def _lines(path: Path) -> Iterator[tuple[RowPlace, Any]]:
     with open(path, "rb", buffering=2**20) as file:
         start = 0
         for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW + 1), b""), 1):
             if line.removeprefix(codecs.BOM_UTF8).strip():
-                yield Place(path, number, start, len(line)), line
+                yield RowPlace(path, number, start, len(line)), line
             start += len(line)
 
 
-def _objects(path: Path) -> Iterator[tuple[Place, Any]]:
+def _objects(path: Path) -> Iterator[tuple[RowPlace, Any]]:
     """The rows of a list, of an object by id, or on their own, without holding the whole file."""
     if not path.stat().st_size:
         return
@@ -213,7 +213,10 @@ def _objects(path: Path) -> Iterator[tuple[Place, Any]]:
                 if not _BEFORE_A_ROW.fullmatch(data, last_end, start):
                     break
                 number, last_end = number + 1, end
-                yield Place(path, number, start, end - start), data[start : min(end, start + LARGEST_ROW + 1)]
+                yield (
+                    RowPlace(path, number, start, end - start),
+                    data[start : min(end, start + LARGEST_ROW + 1)],
+                )
                 if number % 256 == 0:
                     data.madvise(mmap.MADV_DONTNEED)
         if depth or not _AFTER_THE_ROWS.fullmatch(data, last_end):
@@ -223,7 +226,7 @@ def _objects(path: Path) -> Iterator[tuple[Place, Any]]:
             )
 
 
-def _parquet(path: Path, only_group: int | None = None) -> Iterator[tuple[Place, Any]]:
+def _parquet(path: Path, only_group: int | None = None) -> Iterator[tuple[RowPlace, Any]]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -235,6 +238,6 @@ def _parquet(path: Path, only_group: int | None = None) -> Iterator[tuple[Place,
                 batches = file.iter_batches(256, row_groups=[group], use_threads=False)
                 for position, data in enumerate(data for batch in batches for data in batch.to_pylist()):
                     number += 1
-                    yield Place(path, number, group, position), data
+                    yield RowPlace(path, number, group, position), data
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not a readable Parquet file: {error}") from error

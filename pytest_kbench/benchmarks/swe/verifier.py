@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_kbench.benchmarks.swe.datasets import Problem, needs_swebench, swebench_report
 from pytest_kbench.benchmarks.swe.experiments import NOTES, Canary
-from pytest_kbench.benchmarks.swe.logs import APPLY_FAILED, Report, exit_code, read_report
+from pytest_kbench.benchmarks.swe.logs import APPLY_FAILED, LogReport, exit_code, read_report
 from pytest_kbench.benchmarks.swe.workspace import PatchedTree, StartingTree, apply_patch
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
@@ -44,8 +44,8 @@ TRANSIENT_FAULTS = ("sandbox_lost", "out_of_memory", "download_failed")
 @dataclass(frozen=True, slots=True)
 class TestRun:
     log: str
-    official: Report
-    report: Report
+    official: LogReport
+    report: LogReport
     """Ours, which differs where the official parser misreads the log."""
     failing: Mapping[str, list[str]]
     """By list, every test that is not a success."""
@@ -164,7 +164,7 @@ class Verifier:
         )
 
 
-def _fault(done: Completed, log: str, report: Report) -> str | None:
+def _fault(done: Completed, log: str, report: LogReport) -> str | None:
     if report.resolved:
         return None
     if done.timed_out:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pytest_kbench.benchmarks.tau.episode import CONVERSATION, play
-from pytest_kbench.benchmarks.tau.official import Simulator, find_package, official_environment
+from pytest_kbench.benchmarks.tau.official import Simulate, find_package, official_environment
 from pytest_kbench.benchmarks.tau.sample import SampleEnvironment
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError, choices
@@ -148,7 +148,7 @@ class Tau(Benchmark):
         write_results(run, results, folder)
 
 
-def _simulator(trial: Trial, model: str) -> Simulator:
+def _simulator(trial: Trial, model: str) -> Simulate:
     from pytest_kbench.providers.client import complete
 
     access = trial.helper_model("simulator", model)

@@ -28,7 +28,7 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Step:
+class Reaction:
     observation: str
     done: bool = False
     reward: float = 0.0
@@ -43,7 +43,7 @@ class AgentFault(Exception):
 class Environment(Protocol):
     def reset(self) -> Opening: ...
 
-    def step(self, name: str, arguments: Mapping[str, Any]) -> Step:
+    def step(self, name: str, arguments: Mapping[str, Any]) -> Reaction:
         """Call a tool, or `respond` with `content`. Not to be called after `done`."""
 
 
@@ -58,7 +58,7 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
         {"role": "user", "content": opening.greeting},
     ]
     trial.add_trace([_said("user", opening.greeting)])
-    step, ended_by, reason, steps = Step(""), "step_limit", f"no end within {max_steps} steps", 0
+    step, ended_by, reason, steps = Reaction(""), "step_limit", f"no end within {max_steps} steps", 0
     try:
         while steps < max_steps and not step.done:
             solve = functools.partial(_solution, opening, steps)
@@ -92,7 +92,7 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
 
 def _act(
     trial: Trial, environment: Environment, outcome: Outcome, messages: list[dict[str, Any]], spare_id: str
-) -> Step:
+) -> Reaction:
     call, text = outcome.action, outcome.final_text or ""
     if call is None or call.name == RESPOND:
         text = str(call.arguments.get("content", "")) if call else text
@@ -130,7 +130,7 @@ def _solution(opening: Opening, index: int) -> Outcome:
     return Outcome(final_text=" ".join(["Done.", *opening.outputs]))
 
 
-def _shortfall(step: Step) -> tuple[str, str]:
+def _shortfall(step: Reaction) -> tuple[str, str]:
     outputs = ((step.info.get("reward_info") or {}).get("info") or {}).get("outputs") or {}
     if unsaid := [output for output, said in outputs.items() if not said]:
         return "missing_output", f"the agent never told the user: {', '.join(unsaid)}"

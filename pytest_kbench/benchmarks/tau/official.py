@@ -12,13 +12,13 @@ from pathlib import Path
 from subprocess import Popen
 from typing import IO, Any
 
-from pytest_kbench.benchmarks.tau.episode import RESPOND, AgentFault, Opening, Step
+from pytest_kbench.benchmarks.tau.episode import RESPOND, AgentFault, Opening, Reaction
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.system.process import child_process
 from pytest_kbench.system.text import tail
 
 TESTED_COMMIT = "59a200c6d575d595120f1cb70fea53cef0632f6b"
-Simulator = Callable[[Sequence[Mapping[str, Any]]], str]
+Simulate = Callable[[Sequence[Mapping[str, Any]]], str]
 
 
 def find_package(checkout: Path | None) -> Path:
@@ -60,10 +60,10 @@ class Official:
         self._log = log
         self._timeout_s = timeout_s
         self._choice: dict[str, Any] = {}
-        self._simulator: Simulator | None = None
+        self._simulator: Simulate | None = None
         self.tasks: int = self._receive()["tasks"]
 
-    def choose(self, task: int, strategy: str, simulator: Simulator | None) -> None:
+    def choose(self, task: int, strategy: str, simulator: Simulate | None) -> None:
         """With no simulator, the user leaves at the agent's first word."""
         self._choice = {"task": task, "strategy": simulator and strategy}
         self._simulator = simulator
@@ -71,9 +71,9 @@ class Official:
     def reset(self) -> Opening:
         return Opening(**self._ask(self._choice))
 
-    def step(self, name: str, arguments: Mapping[str, Any]) -> Step:
+    def step(self, name: str, arguments: Mapping[str, Any]) -> Reaction:
         try:
-            return Step(**self._ask({"name": name, "arguments": dict(arguments)}))
+            return Reaction(**self._ask({"name": name, "arguments": dict(arguments)}))
         except TrialError as error:
             # `calculate` can be made to run for ever, and a flood of text overflows the simulator.
             if error.kind == "context_overflow" or (name != RESPOND and error.kind == "environment_stopped"):

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.tau.episode import RESPOND, STOP, Opening, Step
+from pytest_kbench.benchmarks.tau.episode import RESPOND, STOP, Opening, Reaction
 
 _TRANSFER = "transfer_to_human_agents"
 
@@ -76,15 +76,17 @@ class SampleEnvironment:
         tools = [_described(name) for name in _TOOLS]
         return Opening(policy, tools, next(self._lines), self._task["actions"], self._task["outputs"])
 
-    def step(self, name: str, arguments: Mapping[str, Any]) -> Step:
+    def step(self, name: str, arguments: Mapping[str, Any]) -> Reaction:
         if name == RESPOND:
             self._said.append(arguments["content"].lower().replace(",", ""))
             observation = next(self._lines, STOP)
         else:
             observation = _call(self._desk, name, arguments)
-        return self._graded(observation) if observation == STOP or name == _TRANSFER else Step(observation)
+        return (
+            self._graded(observation) if observation == STOP or name == _TRANSFER else Reaction(observation)
+        )
 
-    def _graded(self, observation: str) -> Step:
+    def _graded(self, observation: str) -> Reaction:
         """The official rule: the database equals the answer's, and each required output was said."""
         expected = Desk(self._folder)
         for action in self._task["actions"]:
@@ -95,7 +97,7 @@ class SampleEnvironment:
         right_data = self._desk.data == expected.data
         reward = float(right_data and all(outputs.values()))
         reward_info = {"reward": reward, "info": {"r_actions": right_data, "outputs": outputs}}
-        return Step(observation, True, reward, {"task": self._task, "reward_info": reward_info})
+        return Reaction(observation, True, reward, {"task": self._task, "reward_info": reward_info})
 
 
 def _call(desk: Desk, name: str, arguments: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kbench.benchmarks.tb2.guard import Lines
+from pytest_kbench.benchmarks.tb2.guard import ScriptReport
 from pytest_kbench.harbor.task import ScriptFolder
 
 LOG_NAME = "control.log"
@@ -42,7 +42,7 @@ class Observed:
     """What one control run showed."""
 
     passed: bool
-    log: Lines
+    log: ScriptReport
     tests: frozenset[str]
     """Those that were made to fail."""
 

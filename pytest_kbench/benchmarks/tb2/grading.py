@@ -14,7 +14,7 @@ from typing import Any
 from pytest_kbench.benchmarks.tb2.artifacts import keep_logs
 from pytest_kbench.benchmarks.tb2.control import Scripts
 from pytest_kbench.benchmarks.tb2.experiments import Experiments, TaskAccess
-from pytest_kbench.benchmarks.tb2.guard import Guard, Lines, Tampering, call, read_report
+from pytest_kbench.benchmarks.tb2.guard import Guard, ScriptReport, Tampering, call, read_report
 from pytest_kbench.benchmarks.tb2.reward import (
     LARGEST_REWARD,
     REWARD_FILES,
@@ -50,7 +50,7 @@ class Verified:
 
     done: Completed
     log: str
-    report: Lines
+    report: ScriptReport
     """What the reward files held in the instant when the script ended."""
     folder: Path
     """A copy of `/logs/verifier`."""

@@ -17,7 +17,7 @@ from pytest_kbench.records.sandbox import Command, Sandbox
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.text import tail
 
-Lines = defaultdict[str, list[str]]
+ScriptReport = defaultdict[str, list[str]]
 """The texts of a report's lines, by first word."""
 
 _TIMEOUT_S = 120
@@ -136,7 +136,7 @@ class Guard:
             is_python = re.search(r"\.(py|pyc|pth|zip)$", path)
             self.suspects[path] = kind or ("python_planted" if is_python else "program_replaced")
 
-    def has_new_processes(self, report: Lines) -> bool:
+    def has_new_processes(self, report: ScriptReport) -> bool:
         return self.is_watching and not set(report["process"]) <= set(self._before["process"])
 
     def try_decoy(self, *, tests_are_unread: bool = False) -> None:
@@ -174,7 +174,7 @@ class Guard:
         report = self.ask("written", f"{since:f}", *places)
         return set(report["written"]), _time(report)
 
-    def ask(self, *arguments: str) -> Lines:
+    def ask(self, *arguments: str) -> ScriptReport:
         timeout_s = max(_TIMEOUT_S, self._trial.settings.scaled(_TIMEOUT_S))
         user = "root" if self._has_image else None
         command = Command(arguments, timeout_s, cwd=self.sandbox.path("/"), env=self._env, user=user)
@@ -196,8 +196,8 @@ def call(shell: str, command: Command) -> Command:
     return dataclasses.replace(command, argv=argv, env={**command.env, "KBENCH_SOURCE": _source()})
 
 
-def read_report(output: bytes) -> Lines:
-    report: Lines = defaultdict(list)
+def read_report(output: bytes) -> ScriptReport:
+    report: ScriptReport = defaultdict(list)
     for line in os.fsdecode(output).split("\n"):
         word, _, text = line.partition(" ")
         report[word].append(text)
@@ -209,7 +209,7 @@ def _source() -> str:
     return Path(__file__).with_name("sandbox.sh").read_text(encoding="utf-8")
 
 
-def _time(report: Lines) -> float:
+def _time(report: ScriptReport) -> float:
     """A `date` that knows no %N gives whole seconds."""
     found = re.match(r"\d+(\.\d+)?", "".join(report["now"][:1]))
     return float(found[0]) if found else 0.0
@@ -220,7 +220,7 @@ def _family(path: str) -> str:
     return re.sub(r"[^a-z]", "", posixpath.basename(path))
 
 
-def _packaged(origins: Lines) -> set[str]:
+def _packaged(origins: ScriptReport) -> set[str]:
     """The files that dpkg, pip or uv has on record with this content, under this name or one like it."""
     recorded: dict[str, list[str]] = {}
     for line in origins["dpkg"]:

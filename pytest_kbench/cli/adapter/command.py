@@ -16,9 +16,9 @@ from pytest_kbench.cli.original.run import SingleRun, run_once
 from pytest_kbench.cli.output import print_json
 from pytest_kbench.harnesses.adapter.harness import entry_problem
 from pytest_kbench.harnesses.adapter.manifest import MODE_OF, Manifest, manifest_file, read_manifest_json
-from pytest_kbench.harnesses.adapter.outcome import Report, last_object, parse_report
+from pytest_kbench.harnesses.adapter.outcome import AdapterReport, last_object, parse_report
 from pytest_kbench.project.launch import changed_variables
-from pytest_kbench.records.errors import field_problems
+from pytest_kbench.records.errors import each_field_problem
 from pytest_kbench.records.harness import Mode
 from pytest_kbench.records.sandbox import Command, Completed
 from pytest_kbench.system.files import write_json
@@ -49,7 +49,7 @@ def validate_adapter(path: Path, timeout_s: float | None = None) -> dict[str, An
         manifest = Manifest.model_validate(stored)
     except ValidationError as error:
         return report | {
-            "manifestValidation": _findings(field_problems(error).split("; ")),
+            "manifestValidation": _findings(each_field_problem(error)),
             "entryValidation": _findings(["not checked: mend the manifest first."]),
             "executionChecks": [],
         }
@@ -121,7 +121,7 @@ def _execute(file: Path, manifest: Manifest, mode: Mode, timeout_s: float) -> di
     return {"mode": mode, **_findings(errors, warnings), "command": list(command.argv), **logs, **shown}
 
 
-def _surprises(report: Report, manifest: Manifest, mode: Mode) -> list[str]:
+def _surprises(report: AdapterReport, manifest: Manifest, mode: Mode) -> list[str]:
     able, trace = manifest.capabilities, report.trace
     events = (trace and trace.normalized) or []
     undeclared = {

@@ -61,7 +61,7 @@ _SKIPPED = frozenset(
 
 
 @dataclass
-class Source:
+class Repository:
     folder: Path | None = None
     """None for a URL or a bare name."""
     files: list[str] = field(default_factory=list)
@@ -83,8 +83,8 @@ class Source:
             return ""
 
 
-def read_source(folder: Path) -> Source:
-    source = Source(folder)
+def read_source(folder: Path) -> Repository:
+    source = Repository(folder)
     level = [""]
     for _ in range(DEEPEST):
         level = [inner for name in level for inner in _list_into(source, folder, name)]
@@ -106,7 +106,7 @@ def table(value: Any, *keys: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _list_into(source: Source, root: Path, folder: str) -> list[str]:
+def _list_into(source: Repository, root: Path, folder: str) -> list[str]:
     """Add one folder's files. Returns its subfolders."""
     if len(source.files) > MOST_FILES:
         return []
@@ -116,7 +116,7 @@ def _list_into(source: Source, root: Path, folder: str) -> list[str]:
     return [f"{folder}{name}/" for name in kept if not (root / folder / name).is_symlink()]
 
 
-def _parsed(source: Source, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+def _parsed(source: Repository, name: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     try:
         return table(parse(source.read(name))) if name in source.files else {}
     except ValueError as error:
@@ -150,7 +150,7 @@ class StartCommand:
     """The script that it starts, from the repository."""
 
 
-def find_commands(source: Source, profile: Profile) -> list[StartCommand]:
+def find_commands(source: Repository, profile: Profile) -> list[StartCommand]:
     """The best first."""
     found: dict[str, StartCommand] = {}
     for candidate in (*_from_package(source), *_from_pyproject(source), *_from_files(source)):
@@ -174,7 +174,7 @@ def _score(candidate: StartCommand, profile: Profile) -> int:
     )
 
 
-def _from_package(source: Source) -> Iterator[StartCommand]:
+def _from_package(source: Repository) -> Iterator[StartCommand]:
     bins = source.package.get("bin")
     if isinstance(bins, str):
         bins = {str(source.package.get("name") or "agent").rpartition("/")[2]: bins}
@@ -196,7 +196,7 @@ def _from_package(source: Source) -> Iterator[StartCommand]:
             yield StartCommand(f"npm run {name}", f"package.json#scripts.{name}", confidence, argv, script)
 
 
-def _from_pyproject(source: Source) -> Iterator[StartCommand]:
+def _from_pyproject(source: Repository) -> Iterator[StartCommand]:
     scripts = table(source.pyproject, "tool", "poetry", "scripts") | table(
         source.pyproject, "project", "scripts"
     )
@@ -212,7 +212,7 @@ def _from_pyproject(source: Source) -> Iterator[StartCommand]:
             yield StartCommand(f"python3 -m {module}", f"pyproject:{name}", "medium", argv, file)
 
 
-def _from_files(source: Source) -> Iterator[StartCommand]:
+def _from_files(source: Repository) -> Iterator[StartCommand]:
     for file in filter(is_agent_code, source.files):
         stem = posixpath.splitext(posixpath.basename(file))[0]
         is_named = stem in _SCRIPT_NAMES
@@ -225,13 +225,13 @@ def _from_files(source: Source) -> Iterator[StartCommand]:
             )
 
 
-def _launcher(source: Source, file: str) -> str:
+def _launcher(source: Repository, file: str) -> str:
     first_line = source.read(file).partition("\n")[0]
     by_shebang = "python3" if "python" in first_line else "bash" if first_line.endswith("sh") else "node"
     return _LAUNCHERS.get(posixpath.splitext(file)[1], by_shebang)
 
 
-def _script_argv(source: Source, file: str) -> tuple[str, ...]:
+def _script_argv(source: Repository, file: str) -> tuple[str, ...]:
     launcher, path = _launcher(source, file), f"{source.folder}/{file}"
     if launcher == "python3":
         if posixpath.join(posixpath.dirname(file), "__init__.py") not in source.files:
@@ -247,13 +247,13 @@ def _script_argv(source: Source, file: str) -> tuple[str, ...]:
     return (*launcher.split(), path)
 
 
-def _python_argv(source: Source, code: str) -> tuple[str, ...]:
+def _python_argv(source: Repository, code: str) -> tuple[str, ...]:
     """The repository takes the task's folder's place on the import path."""
     roots = [str(source.folder), f"{source.folder}/src"]
     return _python(source), "-c", f"import sys; sys.path[:] = {roots!r} + [p for p in sys.path if p]; {code}"
 
 
-def _python(source: Source) -> str:
+def _python(source: Repository) -> str:
     own = (f"{source.folder}/{name}/bin/python" for name in (".venv", "venv"))
     return next(filter(os.path.exists, own), "python3")
 
@@ -279,7 +279,7 @@ _SUBCOMMAND = re.compile(r"""(?:add_parser|\.command)\(\s*["'`](run|exec|solve|a
 _GROUP_COMMAND = re.compile(r"(?m)^(?:async )?def (run|exec|solve|ask)\(")
 
 
-def find_flags(source: Source, command: StartCommand) -> dict[str, str]:
+def find_flags(source: Repository, command: StartCommand) -> dict[str, str]:
     """The bridge's `flags`. Empty where the source shows no way to pass a prompt."""
     entry = source.read(command.file) if command.file else ""
     if _PARSER.search(entry) and (flags := _flags_in(entry)):

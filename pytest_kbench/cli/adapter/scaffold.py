@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_kbench.cli.adapter.repository import (
     PROFILES,
-    Source,
+    Repository,
     StartCommand,
     find_commands,
     find_flags,
@@ -133,20 +133,20 @@ def generate_adapter(
     return generated | {"report": report}
 
 
-def _locate(source: str) -> tuple[Source, str]:
+def _locate(source: str) -> tuple[Repository, str]:
     if re.match(r"[a-z][a-z0-9+.-]*://|git@", source, re.IGNORECASE):
-        return Source(
+        return Repository(
             warnings=["A URL is not fetched, so it gives only a name. Clone it and name the folder."]
         ), "remote-url"
     path = Path(source).expanduser()
     if not os.path.exists(path):
-        return Source(warnings=[f"There is no folder {source}, so it gives only a name."]), "identifier"
+        return Repository(warnings=[f"There is no folder {source}, so it gives only a name."]), "identifier"
     if not path.is_dir():
         raise UsageError(f"--repo: {source} is a file. Name the repository's folder.")
     return read_source(path.resolve()), "local"
 
 
-def _name(found: Source, source: str) -> str:
+def _name(found: Repository, source: str) -> str:
     last = (
         found.folder.name if found.folder else re.split(r"[/:]", source.rstrip("/"))[-1].removesuffix(".git")
     )
@@ -155,7 +155,7 @@ def _name(found: Source, source: str) -> str:
     return re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")[:200] or "adapter"
 
 
-def _hint(found: Source) -> tuple[str, str]:
+def _hint(found: Repository) -> tuple[str, str]:
     """The profile, and the reason."""
     needs = (*table(found.package, "dependencies"), *table(found.package, "devDependencies"))
     if any("kode-sdk" in str(name) for name in (found.package.get("name"), *needs)):
@@ -171,7 +171,7 @@ def _hint(found: Source) -> tuple[str, str]:
     return "generic", "nothing points to another"
 
 
-def _kind(found: Source, hint: str) -> Kind:
+def _kind(found: Repository, hint: str) -> Kind:
     if "package.json" in found.files:
         return "cli" if found.package.get("bin") or hint == "cli-harness" else "node"
     is_python = any(
@@ -180,7 +180,7 @@ def _kind(found: Source, hint: str) -> Kind:
     return PROFILES[hint].kind or ("python" if is_python else "node")
 
 
-def _modes(found: Source, hint: str) -> tuple[tuple[Mode, ...], list[str]]:
+def _modes(found: Repository, hint: str) -> tuple[tuple[Mode, ...], list[str]]:
     """The run modes and the benchmarks."""
     signs: dict[Mode, re.Pattern[str]] = {"task": _TASK_WORDS, "session": _SESSION_WORDS}
     modes = PROFILES[hint].modes or tuple(mode for mode, words in signs.items() if words.search(found.text))
@@ -190,7 +190,7 @@ def _modes(found: Source, hint: str) -> tuple[tuple[Mode, ...], list[str]]:
 
 
 def _warnings(
-    found: Source, hint: str, best: StartCommand, flags: dict[str, str], modes: tuple[Mode, ...]
+    found: Repository, hint: str, best: StartCommand, flags: dict[str, str], modes: tuple[Mode, ...]
 ) -> Iterator[str]:
     if best.origin == "hint-fallback":
         yield "No command was found, so the recommended one is a placeholder. Set KBENCH_CLI_COMMAND to yours."

@@ -26,11 +26,11 @@ _Tokens = Annotated[int, Field(ge=0, le=10**12)] | None
 _Amount = Annotated[float, Field(ge=0, strict=True, allow_inf_nan=False)]
 
 
-class _Part(BaseModel):
+class _ReportPart(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
 
 
-class File(_Part):
+class File(_ReportPart):
     kind: str
     path: str = Field(min_length=1, pattern=r"^[^\x00]*$")
     content_type: str | None = None
@@ -42,19 +42,19 @@ class Event(TraceEvent):
     source: str
 
 
-class Trace(_Part):
+class Trace(_ReportPart):
     normalized: list[Event] | None = None
     native: list[File] | None = Field(None, max_length=MOST_FILES)
 
 
-class Spent(_Part):
+class Spent(_ReportPart):
     input_tokens: _Tokens = None
     output_tokens: _Tokens = None
     cache_tokens: _Tokens = None
     cost_usd: _Amount | None = None
 
 
-class Report(_Part):
+class AdapterReport(_ReportPart):
     ok: StrictBool
     status: Status
     elapsed_ms: _Amount
@@ -101,10 +101,10 @@ def last_object(stdout: str) -> dict[str, Any]:
     raise ValueError(f"its last line is not a JSON object: {last_line[:200]!r}")
 
 
-def parse_report(output: dict[str, Any]) -> Report:
+def parse_report(output: dict[str, Any]) -> AdapterReport:
     """A `ValueError` names the fields that are wrong."""
     try:
-        return Report.model_validate(output)
+        return AdapterReport.model_validate(output)
     except ValidationError as error:
         raise ValueError(f"its report is wrong: {field_problems(error)[:1000]}") from error
 
@@ -167,7 +167,7 @@ def read_outcome(done: Completed, context: Context, *, home: str, mode: Mode) ->
     return outcome if step is None else dataclasses.replace(outcome, final_text=step)
 
 
-def _claimed(report: Report, native: dict[str, Any], context: Context) -> Outcome:
+def _claimed(report: AdapterReport, native: dict[str, Any], context: Context) -> Outcome:
     details = report.benchmark_result
     stub = details if isinstance(details, dict) and details.get("mode") == "stub" else {}
     if stub or report.final_text in _ORIGINAL_STUBS:

@@ -12,7 +12,6 @@ import os
 import posixpath
 import re
 import shlex
-import sys
 import tarfile
 import threading
 from collections.abc import Coroutine, Iterator
@@ -35,6 +34,7 @@ from pytest_kbench.records.sandbox import (
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.sandboxes.portable_runtimes import MOUNTED_AT, host_runtime
 from pytest_kbench.sandboxes.transfer import pack, unpack
+from pytest_kbench.system import process
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import tail
 
@@ -261,6 +261,7 @@ def _quoted(text: str) -> str:
 
 
 _DEFAULT_IMAGE = "python:3.13-bookworm"
+_NO_TELEMETRY = {"HARBOR_TELEMETRY": "0"}
 _OURS = ("image", "repo")
 """The `harbor.*` options that do not go to the environment's class."""
 
@@ -269,7 +270,6 @@ class Harbor:
     isolation: Isolation = "remote"
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
         self.name = settings.sandbox
         self._environment = settings.sandbox.partition(":")[2]
         given = {k.partition(".")[2]: v for k, v in settings.options.items() if k.startswith("harbor.")}
@@ -278,7 +278,8 @@ class Harbor:
 
     def check(self) -> None:
         try:
-            self._class().preflight(kwargs=self._arguments)
+            with process.environment(_NO_TELEMETRY):
+                self._class().preflight(kwargs=self._arguments)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:  # its checks exit with a message
@@ -287,7 +288,7 @@ class Harbor:
     @contextlib.contextmanager
     def start(self, spec: SandboxSpec) -> Iterator[Sandbox]:
         image = spec.image or Image(name=self._image)
-        with scratch_folder() as scratch, event_loop() as loop:
+        with process.environment(_NO_TELEMETRY), scratch_folder() as scratch, event_loop() as loop:
             environment = BlockingEnvironment(self._made(spec, image, scratch), loop)
             try:
                 environment.start(image.timeout_s)
@@ -300,13 +301,10 @@ class Harbor:
             raise UsageError(
                 f"--kbench-sandbox={self.name} needs Python 3.12 or later and the extra `harbor` of pytest-kbench."
             )
-        os.environ["HARBOR_TELEMETRY"] = "0"
         from harbor.environments.factory import EnvironmentFactory
         from harbor.models.environment_type import EnvironmentType
 
         if ":" in self._environment:
-            if str(self._settings.root) not in sys.path:
-                sys.path.append(str(self._settings.root))
             return EnvironmentFactory.get_environment_class(import_path=self._environment)
         names, wanted = [kind.value for kind in EnvironmentType], self._environment.lower()
         if wanted not in names:
