@@ -63,9 +63,14 @@ def test_every_option_and_command_that_is_named_exists(project):
                     assert word in reference, f"{page}: {line}"
 
 
+def test_the_generated_tables_are_current(project):
+    done = project.run("python", REPOSITORY / "scripts/write-reference", "--check")
+    assert done.code == 0, done
+
+
 def test_the_reference_lists_the_public_surface():
     reference = PAGES["docs/reference.md"]
-    assert [flag for flag in FLAGS if not re.search(f"`{flag}[ `]", reference)] == []
+    assert [flag for flag in FLAGS if not re.search(f"`{flag}[=`]", reference)] == []
     listed = reference.partition("These are imported from")[2]
     named = set(re.findall(r"`(\w+)`", listed))
     assert set(pytest_kbench.__all__) <= named
