@@ -32,10 +32,10 @@ from pytest_kbench import gateway
 from pytest_kbench.engine import private
 from pytest_kbench.engine.interrupts import INTERRUPTS, WORKER
 from pytest_kbench.engine.state import PLANNED, Engine, usage_errors
-from pytest_kbench.harnesses.function import environment
 from pytest_kbench.records.base import Record
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.system import scratch
+from pytest_kbench.system.process import environment
 
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
