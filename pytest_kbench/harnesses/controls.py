@@ -1,13 +1,24 @@
 """The two controls: `oracle` must pass every sound instance, and `nop` none."""
 
+import dataclasses
+
 from pytest_kbench.records.errors import TrialError
-from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
+from pytest_kbench.records.harness import MCP_TRANSPORTS, Context, Harness, HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import Outcome
 from pytest_kbench.records.settings import Settings
 
+# Neither has a use for a task's MCP servers or skills, so neither is kept from a task by them.
+_NOP = HarnessInfo(
+    name="nop",
+    modes=("task", "session"),
+    uses_model="never",
+    mcp_transports=MCP_TRANSPORTS,
+    takes_skills=True,
+)
+
 
 class Oracle(Harness):
-    info = HarnessInfo(name="oracle", modes=("task", "session"), uses_model="never", reads_answers=True)
+    info = dataclasses.replace(_NOP, name="oracle", reads_answers=True)
 
     def __init__(self, settings: Settings) -> None:
         pass
@@ -26,7 +37,7 @@ class Oracle(Harness):
 
 
 class Nop(Harness):
-    info = HarnessInfo(name="nop", modes=("task", "session"), uses_model="never")
+    info = _NOP
 
     def __init__(self, settings: Settings) -> None:
         pass

@@ -10,6 +10,8 @@ from pytest_kbench.records.sandbox import Isolation, Mount, Runtime, Sandbox
 from pytest_kbench.records.settings import Settings
 
 Mode = Literal["task", "session"]
+McpTransport = Literal["stdio", "sse", "streamable-http"]
+MCP_TRANSPORTS: tuple[McpTransport, ...] = ("stdio", "sse", "streamable-http")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +36,10 @@ class HarnessInfo:
     on_host: bool = False
     """It runs on the host whatever the sandbox, so its workspace must be a host folder."""
     reads_answers: bool = False
+    mcp_transports: tuple[McpTransport, ...] = ()
+    """Those of `Task.mcp_servers` that it can use. A task with another is skipped."""
+    takes_skills: bool = False
+    """It offers its agent `Task.skills_dir`. Else a task with skills is skipped."""
     timeout_s: float = 1200
     """Its limit on a task that has none."""
 
@@ -55,6 +61,20 @@ class Needs:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class McpServer:
+    """A server of the task's, as seen from inside the sandbox."""
+
+    name: str
+    transport: McpTransport
+    command: str = ""
+    """For `stdio`, with `args`. The agent starts it."""
+    args: tuple[str, ...] = ()
+    url: str = ""
+    """For the other transports, with `headers`, whose values may be secrets."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Task:
     instruction: str
     timeout_s: float
@@ -67,6 +87,9 @@ class Task:
     """In a chat: all of it, ending with the instruction."""
     session: str | None = None
     """In a chat: the `Outcome.session` of the turn before."""
+    mcp_servers: Sequence[McpServer] = ()
+    skills_dir: str | None = None
+    """A folder of the sandbox, with a `NAME/SKILL.md` for each skill."""
     solve: Callable[[], Outcome] | None = None
     """Applies the reference solution. Only a harness that `reads_answers` gets it."""
 
