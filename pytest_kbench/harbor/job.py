@@ -119,6 +119,7 @@ def _result(trial: dict[str, Any], folder: Path) -> Result:
         final_text=own.get("finalText"),
         patch=own.get("patch"),
         usage=Usage.model_validate({**usage, "source": "harness"}) if usage else None,
+        metrics=rewards if trial.get("reward_valid", True) and rewards else None,
         benchmark_result={"rewards": rewards, "trialName": folder.name},
         error=error,
     )

@@ -55,6 +55,10 @@ def metric_name_problem(name: object) -> str | None:
     return f"{name!r} cannot name a metric. Give one line of text with no `=`, such as 'clarity'."
 
 
+LARGEST_METRIC = 1e100
+"""Beyond it, a variance could overflow."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     """What a benchmark found. Grading that could not be done is a `TrialError` instead."""

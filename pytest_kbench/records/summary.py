@@ -15,6 +15,20 @@ class Spread(TypedDict):
     p95: float
 
 
+class MetricMean(TypedDict):
+    """Of one metric, over the scored trials that have it."""
+
+    mean: float
+    interval: list[float] | None
+    """95%: low, high. None if the values show no spread between instances, and have no known scale."""
+    min: float
+    max: float
+    trials: int
+    instances: int
+    lacking: int
+    """Scored trials that do not have it."""
+
+
 class GroupRate(TypedDict):
     passed: int
     scored: int
@@ -106,6 +120,7 @@ class Summary(Rates, Spending):
     endedEarly: bool
     """A sequential run that lacks trials. It ran the doubtful instances first, so it has no rates."""
     estimate: Estimate | None
+    metrics: dict[str, MetricMean]
     flaky: list[FlakyInstance]
     groups: dict[str, dict[str, GroupRate]]
     """By label, then by its value."""

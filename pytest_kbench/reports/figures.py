@@ -32,6 +32,15 @@ def milliseconds(amount: float) -> str:
     return f"{amount:.0f}ms" if amount < 999.5 else duration(amount / 1000)
 
 
+def number(value: float, sign: str = "") -> str:
+    """A metric, whose scale is unknown: three digits, or all of a large whole part."""
+    return format(value, f"{sign}z,.0f" if 100 <= abs(value) < 1e12 else f"{sign}z.3g")
+
+
+def number_range(interval: Sequence[float] | None, sign: str = "") -> str:
+    return " to ".join(number(end, sign) for end in interval) if interval else UNKNOWN
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -1,5 +1,6 @@
 """What every report starts with: a row for each run, what to beware of, and how the runs differ."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from pytest_kbench.runs.statistics import p_text
 from pytest_kbench.runs.store import RunDirectory
 
 Json = Mapping[str, Any]
+
+MOST_METRICS = 20
 
 
 def run_names(runs: Sequence[RunInfo]) -> list[str]:
@@ -97,7 +100,30 @@ def score_blocks(
     flags = shared_notes(names, [flag_notes(summary) if summary else [] for summary in summaries], "flagged")
     rows = {name: summary for name, summary in zip(names, summaries, strict=True) if summary}
     lines = Lines(shared_notes(names, notes) + flags)
-    return [score_table(list(rows), list(rows.values())), lines] if rows else [lines]
+    if not rows:
+        return [lines]
+    return [score_table(list(rows), list(rows.values())), lines, *_metric_blocks(rows)]
+
+
+def _metric_blocks(summaries: Mapping[str, Summary]) -> list[Block]:
+    """A run that lacks a metric altogether has its row too, if another run has it."""
+    names = sorted({name for summary in summaries.values() for name in summary["metrics"]})
+    rows = []
+    for name, (run, summary) in itertools.product(names[:MOST_METRICS], summaries.items()):
+        cells = [figures.UNKNOWN, figures.UNKNOWN, "0", str(summary["scored"])]
+        if found := summary["metrics"].get(name):
+            cells = [figures.number(found["mean"]), figures.number_range(found["interval"])]
+            cells += [str(found["trials"]), str(found["lacking"])]
+        if found or not summary["endedEarly"]:
+            rows.append([name, *[run] * (len(summaries) > 1), *cells])
+    labels = ["metric", *["run"] * (len(summaries) > 1)]
+    table = Table([*labels, "mean", "95% interval", "trials", "lacking"], rows, "<" * len(labels) + ">>>>")
+    return [Heading("Metrics"), table, Lines(_more_metrics(len(names)))] if rows else []
+
+
+def _more_metrics(count: int) -> list[str]:
+    more = count - MOST_METRICS
+    return [f"and {counted(more, 'more metric')}: the html and json formats have them all"] * (more > 0)
 
 
 def score_table(names: Sequence[str], summaries: Sequence[Summary]) -> Table:
@@ -188,7 +214,25 @@ def comparison_lines(comparison: Json) -> list[str]:
         for title, key, shown in costs
         if (pair := comparison[key])
     ]
+    metrics = list(comparison["metrics"].items())
+    lines += [_metric_change(*metric) for metric in metrics[:MOST_METRICS]] + _more_metrics(len(metrics))
     return lines + [f"per trial: {', '.join(spent)}"] * bool(spent)
+
+
+def _metric_change(name: str, change: Json) -> str:
+    before, after = figures.number(change["before"]), figures.number(change["after"])
+    where = f"on {counted(change['instances'], 'instance')}"
+    where += f" ({change['lacking']} more lack it in a run)" if change["lacking"] else ""
+    if not change["difference"] and not change["interval"]:
+        return f"{name}: unchanged at {after} {where}"
+    verdict = change["verdict"]
+    if verdict == "unclear":
+        verdict = "no clear difference" if change["instances"] >= 6 else "too few instances to tell"
+    interval = f"95% interval {figures.number_range(change['interval'], '+')}, " * bool(change["interval"])
+    return (
+        f"{name}: {figures.number(change['difference'], '+')} ({interval}{p_text(change['pValue'])}): "
+        f"{before} → {after} {where}: {verdict}"
+    )
 
 
 def _change(change: Json) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytest_kbench.records.result import Result
+from pytest_kbench.records.result import LARGEST_METRIC, Result
 from pytest_kbench.reports import overview
 from pytest_kbench.reports.figures import counted, percent
 from pytest_kbench.runs.audit import FAULTS, Audit
@@ -99,6 +99,7 @@ def _trial(result: Result) -> dict[str, Any]:
         "reason": reason and reason[:_LONGEST_REASON],
         "agentMs": agent_ms(result),
         "costUsd": result.usage and result.usage.cost_usd,
+        "metrics": {k: v for k, v in (result.metrics or {}).items() if abs(v) <= LARGEST_METRIC} or None,
         "labels": result.labels,
         "tags": result.tags,
         "flags": [flag.kind for flag in result.integrity] or None,

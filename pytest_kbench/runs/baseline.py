@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +11,11 @@ from pydantic import AfterValidator, Field, ValidationError
 
 from pytest_kbench.records.base import Record
 from pytest_kbench.records.errors import UsageError, field_problems
+from pytest_kbench.records.result import LARGEST_METRIC
 from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs.compare import some_of
+from pytest_kbench.runs.compare import some_of, why_unpaired
 from pytest_kbench.runs.listing import Reference, find_runs, is_file_of_run, read_scorecard
+from pytest_kbench.runs.means import mean
 from pytest_kbench.runs.scorecard import Score, Scorecard
 from pytest_kbench.system.files import parse_json
 
@@ -32,9 +34,14 @@ def _check_tries(text: str) -> str:
     return text
 
 
+_ByInstance = dict[str, Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)]]
+
+
 class _StoredRun(Record):
     run: RunInfo
     instances: dict[str, Annotated[str, AfterValidator(_check_tries)]]
+    metrics: dict[str, _ByInstance] = Field(default_factory=dict)
+    cost_usd: _ByInstance = Field(default_factory=dict)
 
 
 class _BaselineFile(Record):
@@ -51,7 +58,13 @@ def baseline_text(cards: Sequence[Scorecard]) -> str:
         if card.info.dataset:
             info["dataset"]["name"] = os.path.basename(card.info.dataset.name)
         tries = {name: f"{score.passed}/{score.scored}" for name, score in sorted(card.instances.items())}
-        runs.append({"run": info, "instances": tries})
+        metrics = {
+            name: {id: mean(values) for id, values in instances.items()}
+            for name, instances in card.metrics().items()
+        }
+        costs = {id: round(s.cost_usd, 9) for id, s in card.scored().items() if s.cost_usd is not None}
+        figures = {key: value for key, value in {"metrics": metrics, "costUsd": costs}.items() if value}
+        runs.append({"run": info, "instances": tries, **figures})
     return json.dumps({"baselineVersion": BASELINE_VERSION, "runs": runs}, indent=2) + "\n"
 
 
@@ -75,9 +88,15 @@ def load_option(name: str, path: Path | None) -> list[Scorecard]:
         raise UsageError(f"--kbench-{name}: {error}") from error
 
 
-def baseline_for(run: RunInfo, cards: Sequence[Scorecard]) -> Scorecard:
-    """The only one of its benchmark, or else the one with its harness and model."""
+def baseline_for(run: RunInfo, ids: Collection[str], cards: Sequence[Scorecard]) -> Scorecard:
+    """The only one of its benchmark and dataset, or else the one with its harness and model."""
     found = [card for card in cards if card.info.benchmark == run.benchmark]
+    reasons = [why_unpaired(card.info, run, card.instances.keys() & ids) for card in found]
+    if found and all(reasons):
+        raise UsageError(
+            f"the baseline and the run cannot be compared: {reasons[0]}. Name a run of the same dataset."
+        )
+    found = [card for card, why in zip(found, reasons, strict=True) if not why]
     if len(found) > 1:
         found = [card for card in found if card.info.label == run.label]
     if len(found) != 1:
@@ -127,5 +146,8 @@ def _scorecard(stored: _StoredRun) -> Scorecard:
     card.graded = True
     for name, tries in stored.instances.items():
         passed, scored = map(int, tries.split("/"))
-        card.instances[name] = Score(passed=passed, scored=scored)
+        card.instances[name] = Score(passed=passed, scored=scored, cost_usd=stored.cost_usd.get(name))
+    for name, values in stored.metrics.items():
+        for id in values.keys() & card.scored().keys():
+            card.instances[id].metrics[name] = [values[id]]
     return card

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs import statistics
+from pytest_kbench.records.run import DatasetInfo, RunInfo
+from pytest_kbench.runs import means, statistics
 from pytest_kbench.runs.scorecard import Scorecard
 
 
@@ -27,6 +28,8 @@ def compare(before: Scorecard, after: Scorecard, names: Sequence[str]) -> dict[s
     for card, name in zip((before, after), names, strict=True):
         if not card.graded:
             raise UsageError(f"{name} has no verdict for each instance, so it cannot be compared.")
+    if why := why_unpaired(before.info, after.info, before.instances.keys() & after.instances.keys()):
+        raise UsageError(f"{names[0]} and {names[1]} cannot be compared: {why}.")
     old, new = before.scored(), after.scored()
     common = {name: (old[name], new[name]) for name in old if name in new}
     if not common:
@@ -60,8 +63,48 @@ def compare(before: Scorecard, after: Scorecard, names: Sequence[str]) -> dict[s
         **changes,
         "costUsd": _means((a.cost_usd, b.cost_usd) for a, b in common.values()),
         "agentMs": _means((a.agent_ms, b.agent_ms) for a, b in common.values()),
+        "metrics": _metric_changes(before, after, len(common)),
         "warnings": warnings,
     }
+
+
+def _metric_changes(before: Scorecard, after: Scorecard, instances: int) -> dict[str, dict[str, Any]]:
+    """Over the instances that have the metric in both runs. Only the user knows whether more is better."""
+    found, old = {}, before.metrics()
+    for name, new in after.metrics().items():
+        pairs = [(means.mean(old[name][id]), means.mean(new[id])) for id in new if id in old.get(name, ())]
+        if not pairs:
+            continue
+        changes = [0.0 if math.isclose(a, b, rel_tol=1e-12) else b - a for a, b in pairs]
+        difference, p_value = means.mean(changes), means.change_p_value(changes)
+        interval = means.change_interval(changes)
+        if interval and means.is_share([value for pair in pairs for value in pair]):
+            interval = max(interval[0], -1.0), min(interval[1], 1.0)
+        found[name] = {
+            **(_means(pairs) or {}),
+            "difference": difference,
+            "interval": list(interval) if interval else None,
+            "pValue": p_value,
+            "verdict": "unclear" if p_value > statistics.ALPHA else "higher" if difference > 0 else "lower",
+            "instances": len(pairs),
+            "lacking": instances - len(pairs),
+        }
+    return found
+
+
+def why_unpaired(before: RunInfo, after: RunInfo, ids: Collection[str]) -> str | None:
+    """If the `ids` that two runs share are only places in two datasets, as 7 is in retail and in airline."""
+    old, new = before.dataset, after.dataset
+    if not old or not new or _name(old) == _name(new) or (old.digest and old.digest == new.digest):
+        return None
+    if not ids or not all(id.isdecimal() for id in ids):
+        return None
+    return f"their datasets, {_name(old)} and {_name(new)}, each number their own instances"
+
+
+def _name(dataset: DatasetInfo) -> str:
+    """A baseline file keeps only the end of a name, such as `test`. The digest of `retail/test` has it all."""
+    return (dataset.digest or "").rpartition("@")[0] or os.path.basename(dataset.name.rstrip("/"))
 
 
 def differing_conditions(before: RunInfo, after: RunInfo) -> list[str]:
@@ -102,13 +145,23 @@ def some_of(names: Iterable[str], most: int = 3) -> str:
 
 
 def compare_with_first(cards: Sequence[Scorecard], names: Sequence[str]) -> list[dict[str, Any]]:
-    """Each run against the first of its benchmark that has a score, where the two can be compared."""
-    first: dict[str, tuple[Scorecard, str]] = {}
+    """Each run against the first with a score and the same kind of instances, where they can be compared."""
+    firsts: list[tuple[Scorecard, str]] = []
     comparisons = []
     for card, name in zip(cards, names, strict=True):
         if (card.graded or card.own_score) and card.scored():
-            before, before_name = first.setdefault(card.info.benchmark, (card, name))
-            if before is not card:
+            if first := next((first for first in firsts if are_alike(first[0], card)), None):
                 with contextlib.suppress(UsageError):
-                    comparisons.append(compare(before, card, (before_name, name)))
+                    comparisons.append(compare(first[0], card, (first[1], name)))
+            else:
+                firsts.append((card, name))
     return comparisons
+
+
+def are_alike(one: Scorecard, other: Scorecard) -> bool:
+    """Whether an id means the same instance in both."""
+    ids = one.instances.keys() | other.instances.keys()
+    shared = one.instances.keys() & other.instances.keys()
+    return one.info.benchmark == other.info.benchmark and not why_unpaired(
+        one.info, other.info, shared or ids
+    )

@@ -90,8 +90,9 @@ class Gate:
         return [*findings, _by_baseline(card, baseline), *_unpaired(card, baseline)] if baseline else findings
 
     def _baseline(self, run: RunInfo, instances: Iterable[str]) -> Scorecard:
-        baseline = baseline_for(run, self._baselines)
-        known, names = baseline.scored(), list(instances)
+        names = list(instances)
+        baseline = baseline_for(run, names, self._baselines)
+        known = baseline.scored()
         if known.keys().isdisjoint(names):
             raise UsageError(
                 f"the baseline and the run have no instance in common: the baseline has {some_of(known)}, "

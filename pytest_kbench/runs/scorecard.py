@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pytest_kbench.records.result import Result
+from pytest_kbench.records.result import LARGEST_METRIC, Result
 from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.status import ERRORS
 from pytest_kbench.runs.statistics import Tries
@@ -24,6 +24,8 @@ class Score:
     cost_usd: float | None = None
     """The mean of the scored trials, known only if each one's is."""
     agent_ms: float | None = None
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """The values of the scored trials that have each. A baseline file keeps their mean alone."""
 
     @property
     def tries(self) -> Tries:
@@ -55,10 +57,21 @@ class Scorecard:
             score.agent_ms = _next_mean(score.agent_ms, score.scored, agent_ms(result))
             score.passed += result.status == "ok"
             score.scored += 1
+            for name, value in (result.metrics or {}).items():
+                if abs(value) <= LARGEST_METRIC:
+                    score.metrics.setdefault(name, []).append(value)
 
     def scored(self) -> dict[str, Score]:
         """The instances that have a scored trial, by id."""
         return {name: score for name, score in sorted(self.instances.items()) if score.scored}
+
+    def metrics(self) -> dict[str, dict[str, list[float]]]:
+        """By name, then by instance."""
+        found: dict[str, dict[str, list[float]]] = {}
+        for id, score in sorted(self.instances.items()):
+            for name, values in score.metrics.items():
+                found.setdefault(name, {})[id] = values
+        return dict(sorted(found.items()))
 
     def missing(self) -> list[tuple[str, int]]:
         """The planned trials that have no result."""

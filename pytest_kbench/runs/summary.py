@@ -9,8 +9,8 @@ from pytest_kbench.records.outcome import Usage
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import FORMAT_VERSION, RunInfo
 from pytest_kbench.records.status import ERRORS, SCORED, Status
-from pytest_kbench.records.summary import Estimate, GroupRate, Rates, Spending, Spread, Summary
-from pytest_kbench.runs import statistics
+from pytest_kbench.records.summary import Estimate, GroupRate, MetricMean, Rates, Spending, Spread, Summary
+from pytest_kbench.runs import means, statistics
 from pytest_kbench.runs.scorecard import Scorecard, agent_ms
 from pytest_kbench.runs.statistics import Tries
 
@@ -73,6 +73,7 @@ class Tally:
             "endedEarly": card.ended_early,
             "estimate": _estimate(card) if is_rated else None,
             **_rates(card.tries() if is_rated else Counter()),
+            "metrics": {} if card.ended_early else _metric_means(card),
             "flaky": [
                 {"instanceId": name, "passed": score.passed, "scored": score.scored}
                 for name, score in card.scored().items()
@@ -108,6 +109,24 @@ def _pass_rate(tries: Counter[Tries]) -> GroupRate:
     passed, scored = map(sum, zip(*tries.elements(), strict=True))
     interval = list(statistics.pass_interval(tries))
     return {"passed": passed, "scored": scored, "passRate": passed / scored, "interval": interval}
+
+
+def _metric_means(card: Scorecard) -> dict[str, MetricMean]:
+    scored = sum(score.scored for score in card.instances.values())
+    found: dict[str, MetricMean] = {}
+    for name, instances in card.metrics().items():
+        values = [value for own in instances.values() for value in own]
+        interval = means.mean_interval(list(instances.values()))
+        found[name] = {
+            "mean": means.mean(values),
+            "interval": list(interval) if interval else None,
+            "min": min(values),
+            "max": max(values),
+            "trials": len(values),
+            "instances": len(instances),
+            "lacking": scored - len(values),
+        }
+    return found
 
 
 def _estimate(card: Scorecard) -> Estimate | None:

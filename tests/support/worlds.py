@@ -1,15 +1,18 @@
-"""Simulated agents whose true pass rate is known."""
+"""Simulated agents whose true pass rate, or mean of a metric, is known."""
 
 import functools
 import itertools
+import math
+import random
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy
 from scipy import stats
 
-from pytest_kbench.runs import statistics
+from pytest_kbench.runs import means, statistics
 from pytest_kbench.runs.statistics import pass_interval
 
 
@@ -74,3 +77,50 @@ def _may_be_significant(pairs):
     changes = [(after[0] / after[1] - before[0] / before[1], n) for (before, after), n in pairs.items()]
     large = sum(change * n for change, n in changes) < -(sum(change**2 * n for change, n in changes) ** 0.5)
     return large and statistics.swapped_runs_p_value(pairs) < 1.01 * statistics.ALPHA
+
+
+def _rating(chance, level):
+    return min(4, max(0, round(chance.gauss(3.2 + 0.7 * level, 0.7)))) / 4
+
+
+METRICS = {
+    "normal": lambda chance, level: 10 + level + chance.gauss(0, 1),
+    "turns": lambda chance, level: 1 + int(chance.expovariate(1) * 2 * math.exp(0.3 * level)),
+    "skewed": lambda chance, level: 100 * math.exp((level + chance.gauss(0, 1)) / math.sqrt(2)),
+    "rating": _rating,
+    "rare zeros": lambda chance, level: 0.0 if level + chance.gauss(0, 1) < -1.8 else chance.uniform(0.8, 1),
+    "yes or no": lambda chance, level: float(level + chance.gauss(0, 1) > -1),
+}
+"""One trial's value, at an instance of this level. Levels are standard normal."""
+
+
+@functools.cache
+def _true_mean(metric, shift):
+    chance, levels = random.Random(0), NormalDist(shift)
+    return means.mean([METRICS[metric](chance, levels.inv_cdf((n + 0.5) / 10**5)) for n in range(10**5)])
+
+
+def simulate_metric(metric, size, attempts, *, runs):
+    """The share of runs whose intervals cover the truth, and in which an unchanged agent seems changed.
+
+    A run with no interval claims nothing, and is counted under `none` alone.
+    """
+    chance, value = random.Random(f"{metric} {size} {attempts}"), METRICS[metric]
+    truth, gain = _true_mean(metric, 0), _true_mean(metric, 0.5) - _true_mean(metric, 0)
+    seen = {"mean": [], "difference": [], "alarm": [], "none": []}
+    for _ in range(runs):
+        levels = [chance.gauss(0, 1) for _ in range(size)]
+        first, again, better = (
+            [[value(chance, level + shift) for _ in range(attempts)] for level in levels]
+            for shift in (0, 0, 0.5)
+        )
+        noise, rise = (
+            [means.mean(new) - means.mean(old) for old, new in zip(first, run, strict=True)]
+            for run in (again, better)
+        )
+        intervals = {"mean": means.mean_interval(first), "difference": means.change_interval(rise)}
+        for (name, interval), true in zip(intervals.items(), (truth, gain), strict=True):
+            seen[name] += [interval[0] <= true <= interval[1]] if interval else []
+        seen["none"].append(not intervals["mean"])
+        seen["alarm"].append(means.change_p_value(noise) <= 0.05)
+    return {name: means.mean(each) for name, each in seen.items()}
