@@ -1,4 +1,4 @@
-"""The manual is run: each `$` line of a console block, after the files that the page's Python blocks name."""
+"""The manual is run and checked. test_packaging.py does the tutorials and the types, on an installed wheel."""
 
 import re
 import shutil
@@ -8,49 +8,37 @@ import pytest
 import pytest_kbench
 from pytest_kbench import Shell
 from pytest_kbench.plugin import OPTIONS
+from tests.support.manual import PAGES, TUTORIALS, blocks, follow
 from tests.support.outside import REPOSITORY
 
-PAGES = {
-    str(page.relative_to(REPOSITORY)): page.read_text()
-    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-}
 FLAGS = {f"--kbench-{name.replace('_', '-')}" for name in OPTIONS}
+WITH_COMMANDS = [
+    page for page, text in PAGES.items() if "\n$ " in text and page not in ("README.md", *TUTORIALS)
+]
 
 
-def blocks(text, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", text)
+def shell(project, env=None):
+    return lambda command: project.run(shutil.which("bash"), "-c", command, env=env)
 
 
-def commands(text):
-    return [
-        line[2:] for block in blocks(text, "console") for line in block.splitlines() if line.startswith("$ ")
-    ]
-
-
-def write_files(project, text):
-    for block in blocks(text, "python"):
-        if named := re.match(r"# (\w+\.py)\n", block):
-            project.write(named[1], block)
-
-
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if commands(text)])
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_COMMANDS)
 def test_commands_run(project, page):
-    write_files(project, PAGES[page])
-    for command in commands(PAGES[page]):
-        done = project.run(shutil.which("bash"), "-c", command)
-        assert done.code == 0, command
+    follow(page, project, shell(project))
 
 
-def test_the_readmes_python_example(project, kbench_scripted_model, bwrap):
+@pytest.mark.slow
+def test_the_readmes_example(project, kbench_scripted_model, bwrap):
     def script(request):
         if not request.tools:
             return '{"verdict": "pass"}'
         return "Your refund is 25 USD." if request.turn else Shell("echo $((30 - 5)) > refund.txt")
 
-    write_files(project, PAGES["README.md"])
-    (command,) = [block for block in blocks(PAGES["README.md"], "sh") if "test_support.py" in block]
-    done = project.run(shutil.which("bash"), "-c", command, env=kbench_scripted_model(script).env("openai"))
-    assert (done.code, "5 passed" in done.out) == (0, True)
+    follow("README.md", project, shell(project, kbench_scripted_model(script).env("openai")))
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
 
 
 def test_every_option_and_command_that_is_named_exists(project):
@@ -77,9 +65,11 @@ def test_the_reference_lists_the_public_surface():
     assert {name for name in named if name[0].isupper()} <= set(pytest_kbench.__all__)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CONTRIBUTING.md", "examples/README.md"])
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", PAGES[page]):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", (REPOSITORY / page).read_text()
+    ):
         file = (REPOSITORY / page).parent / target if target else REPOSITORY / page
         assert file.exists(), target
         if anchor:

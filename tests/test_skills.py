@@ -20,7 +20,10 @@ from tests.support.agent_clis import CLI_BIN, use_real_clis
 from tests.support.outside import REPOSITORY
 
 SKILLS = sorted(REPOSITORY.glob("skills/*/SKILL.md"))
-PAGES = [*SKILLS, *(REPOSITORY / name for name in ("docs/commands.md", "docs/mcp.md", "examples/README.md"))]
+PAGES = [
+    *SKILLS,
+    *(REPOSITORY / name for name in ("docs/cli.md", "docs/judges.md", "docs/mcp.md", "examples/README.md")),
+]
 
 
 def unknown_in(line):

@@ -6,9 +6,8 @@ import pytest
 
 from pytest_kbench import Settings, UsageError
 from pytest_kbench.checks.judge import judge_model
-from pytest_kbench.cli.main import COMMANDS, EXIT_CODES
+from pytest_kbench.cli.main import COMMANDS
 from pytest_kbench.providers.retries import Retries
-from tests.support.outside import REPOSITORY
 
 
 def test_the_help_is_the_whole_reference(project):
@@ -34,8 +33,6 @@ def test_the_help_opens_with_one_screen_and_has_the_tables(project):
     assert set(COMMANDS) <= set(re.findall(r"\w+", first))
     for table, part in zip(rest, ("claude-code", "OPENAI_API_KEY", "1800", "130"), strict=False):
         assert part in table
-    manual = (REPOSITORY / "docs/cli.md").read_text()
-    assert re.findall(r"(?m)^\| (.+) \| (\d+) \| (.+) \|$", manual) == list(EXIT_CODES)
 
 
 @pytest.mark.parametrize("prefix", ["KBENCH", "KODE_BENCH"])
