@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 # name: (value, help). A value that ends in "…" makes the option repeatable; none makes it a switch.
 OPTIONS = {
-    "benchmark": ("NAME…", "swe, tb2, tau, sae or scenarios. With no path argument, only its trials run"),
+    "benchmark": (
+        "NAME…",
+        "swe, tb2, tau, tau2, sae or scenarios. With no path argument, only its trials run",
+    ),
     "dataset": ("NAME|PATH", "sample (default), an official name such as swebench-verified, or a path"),
     "harness": ("NAME|PATH…", "the agent: a name, its folder, MODULE:FUNCTION, or a service's URL"),
     "model": ("PROVIDER/NAME…", "the agent's model"),

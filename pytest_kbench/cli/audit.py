@@ -24,7 +24,7 @@ _UNDECIDED = 10
 
 
 @click.command()
-@click.option("--benchmark", required=True, metavar="NAME", help="swe, tb2, tau or one of your own.")
+@click.option("--benchmark", required=True, metavar="NAME", help="swe, tb2, tau, tau2 or one of your own.")
 @click.option("--dataset", metavar="NAME|PATH", help="Default: the benchmark's sample.")
 @click.option(
     "--attempts", type=click.IntRange(1, 1000), default=3, show_default=True, help="Tries of the oracle."

@@ -57,7 +57,7 @@ _TIMEOUTS = (
     ("codex, claude-code, gemini-cli", "1800"),
     ("a scenario's run_command", "300"),
     ("any other harness", "1200"),
-    ("tau", "300 for each step"),
+    ("tau and tau2", "300 for each step"),
     ("sae", "1800 for the exam"),
 )
 

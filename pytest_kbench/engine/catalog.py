@@ -44,6 +44,7 @@ def pytest_kbench_benchmarks() -> Mapping[str, str]:
         "swe": "pytest_kbench.benchmarks.swe.benchmark:Swe",
         "tb2": "pytest_kbench.benchmarks.tb2.benchmark:Tb2",
         "tau": "pytest_kbench.benchmarks.tau:Tau",
+        "tau2": "pytest_kbench.benchmarks.tau2.benchmark:Tau2",
         "sae": "pytest_kbench.benchmarks.sae:Sae",
         "scenarios": "pytest_kbench.benchmarks.scenarios.benchmark:Scenarios",
     }
@@ -202,6 +203,8 @@ class Catalog:
                     f"the {kind} {name!r} cannot be imported from {factory}: {error}."
                 ) from error
             self._made[kind, name] = _complete(kind, name, _made_by(factory, self._settings))
+            if kind == "benchmark" and hasattr(self._made[kind, name], "close"):
+                self._config.add_cleanup(self._made[kind, name].close)
         return self._made[kind, name]
 
     def _from_folder(self, path: Path) -> Any:

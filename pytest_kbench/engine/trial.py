@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import itertools
 import json
 import tempfile
 import time
@@ -214,11 +215,12 @@ class RunningTrial:
         self.outcomes.append(outcome)
         if self.files.redact(answer := _answer(outcome)) != answer:
             self.flag("secret_masked", "the agent's answer holds a secret, which is masked in it")
-        # A session's tool result is added by the benchmark, and seen again in the agent's next request.
-        answered = {event.call_id for event in self.events[-1:] if event.type == "tool_result"}
+        # A session's tool results are added by the benchmark, and seen again in the agent's next request.
+        latest = itertools.takewhile(lambda event: event.type == "tool_result", reversed(self.events))
+        answered = {event.call_id for event in latest}
         for event in outcome.trace:
             if event.type == "tool_result" and event.call_id in answered:
-                answered.clear()
+                answered.remove(event.call_id)
             else:
                 self.events.append(event)
         if outcome.status not in SCORED:
@@ -241,7 +243,9 @@ def _answer(outcome: Outcome) -> str:
     """All of an outcome that a check or a judge may read, now or when it is graded again."""
     replies = [event.message for event in outcome.trace if event.type == "model_call"]
     calls = [event.extra for event in outcome.trace if event.type == "tool_call"]
-    return (outcome.final_text or "") + json.dumps([replies, calls, outcome.action], default=str)
+    return (outcome.final_text or "") + json.dumps(
+        [replies, calls, outcome.action, outcome.further_actions], default=str
+    )
 
 
 def _unsupported(message: str) -> TrialError:

@@ -77,9 +77,11 @@ class _ModelMemory:
             # A test's chats may take turns, so a place alone does not tell whose reply it is.
             if reply and message["role"] == "assistant" and (message.get("content") or "") == reply.text:
                 ids = [call["id"] for call in message.get("tool_calls") or ()]
+                natives = reply.message.get(NATIVE, {})
                 if ids == [call.id for call in reply.tool_calls[:1]]:
-                    natives = reply.message.get(NATIVE, {}).items()
-                    whole[index] = {**message, NATIVE: {wire: up_to_first_call(n) for wire, n in natives}}
+                    whole[index] = {**message, NATIVE: {w: up_to_first_call(n) for w, n in natives.items()}}
+                elif ids == [call.id for call in reply.tool_calls]:
+                    whole[index] = {**message, NATIVE: natives}
         return whole
 
 
@@ -119,9 +121,9 @@ class Builtin(Harness):
             return talk.failed(error)
         self._session.replies[len(turn.messages)] = reply
         action = next(iter(reply.tool_calls), None)
-        if action:
-            talk.note_call(action)
-        return talk.outcome(final_text=reply.text, action=action)
+        for call in reply.tool_calls:
+            talk.note_call(call)
+        return talk.outcome(final_text=reply.text, action=action, further_actions=reply.tool_calls[1:])
 
     def _work(
         self, talk: "_ModelCalls", messages: list[Mapping[str, Any]], task: Task, context: Context

@@ -96,7 +96,7 @@ class Service(Harness):
         session = task.session or str(uuid.uuid4())
         messages = task.messages or [{"role": "user", "content": task.instruction}]
         outcome = self._ask(self._body(messages, (), session, context), task.timeout_s, context)
-        return dataclasses.replace(outcome, session=session, action=None)
+        return dataclasses.replace(outcome, session=session, action=None, further_actions=())
 
     def step(self, turn: Turn, context: Context) -> Outcome:
         if turn.tools and not self._takes_tools:
@@ -229,7 +229,11 @@ def _completion(body: bytes) -> Outcome:
     ]
     usage = reply.usage if reply.usage.input_tokens else None
     return Outcome(
-        final_text=reply.text, action=next(iter(reply.calls), None), trace=tuple(trace), usage=usage
+        final_text=reply.text,
+        action=next(iter(reply.calls), None),
+        further_actions=tuple(reply.calls[1:]),
+        trace=tuple(trace),
+        usage=usage,
     )
 
 

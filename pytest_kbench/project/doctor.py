@@ -222,7 +222,7 @@ def _call(model: str, settings: Settings) -> str:
 
 
 def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Diagnosis]:
-    """The sandboxes and harnesses that need something of this machine, a project's own included."""
+    """The benchmarks, sandboxes and harnesses that need something of this machine, a project's own included."""
 
     def sandbox(name: str) -> str:
         catalog.sandbox(name).check()
@@ -231,6 +231,12 @@ def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Diagnosis]:
     def harness(name: str) -> str:
         return " ".join(filter(None, ("works", catalog.harness(name).probe("none"))))
 
+    def tau2() -> str:
+        dataset = catalog.benchmark("tau2").load(settings.dataset if is_chosen else None)
+        return f"version {dataset.grader['tau2']}, with {counted(len(dataset.instances), 'task')} in {dataset.name}"
+
+    is_chosen = "tau2" in settings.benchmarks
+    yield _tried("benchmark tau2", tau2, hard=is_chosen or "tau2.python" in settings.options)
     for kind, check, chosen in (
         ("sandbox", sandbox, [settings.sandbox]),
         ("harness", harness, settings.harnesses),

@@ -136,3 +136,7 @@ class Benchmark(Protocol):
     def finish(self, run: RunInfo, results: Iterable[Result], folder: Path) -> Mapping[str, Any] | None:
         """Write the benchmark's own files for a run. What it returns is the summary's `benchmarkResult`."""
         return None
+
+    def close(self) -> None:
+        """End what it has kept running between trials. Called when pytest ends."""
+        return None

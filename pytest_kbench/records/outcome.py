@@ -89,6 +89,8 @@ class Outcome:
     """The agent's own name for its session, by which a chat continues it."""
     action: ToolCall | None = None
     """Session mode: the tool to call. Without one, `final_text` is said to the user."""
+    further_actions: tuple[ToolCall, ...] = ()
+    """The later tool calls of the same reply. `tau2` runs them too, and `tau` does not."""
     shown_action: str | None = None
     """An adapter's own wording of the action, for the result."""
     patch: str | None = None

@@ -3,17 +3,23 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
 from pytest_kbench.benchmarks.tau.episode import CONVERSATION, play
-from pytest_kbench.benchmarks.tau.official import Simulate, find_package, official_environment
+from pytest_kbench.benchmarks.tau.official import (
+    HelperModel,
+    find_package,
+    holds_talks,
+    needs_simulator,
+    official_environment,
+)
 from pytest_kbench.benchmarks.tau.sample import SampleEnvironment
 from pytest_kbench.records.benchmark import Benchmark, Dataset, Instance, Trial
-from pytest_kbench.records.errors import TrialError, UsageError, choices
+from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.harness import Mode
 from pytest_kbench.records.result import Result, Verdict
 from pytest_kbench.records.run import RunInfo
@@ -61,10 +67,7 @@ def write_results(run: RunInfo, results: Iterable[Result], folder: Path) -> None
 
 _SPLITS = {"retail": ("test", "dev", "train"), "airline": ("test",)}
 _ENVIRONMENT_TIMEOUT_S = 60
-_SIMULATOR_TIMEOUT_S = 600
 _NO_SIMULATOR = "none"
-_CONTROLS = {"oracle", "nop"}
-"""They cannot hold a talk, so they need no simulator and no key."""
 
 
 class TauOptions(Options):
@@ -96,7 +99,7 @@ class Tau(Benchmark):
         package = find_package(options.checkout)
         with official_environment(package, domain, options.split, _ENVIRONMENT_TIMEOUT_S) as environment:
             count = environment.tasks
-        talks = bool({name.lower() for name in self._settings.harnesses} - _CONTROLS or self._settings.models)
+        talks = needs_simulator(self._settings)
         simulator = {"simulator": options.user_model, "userStrategy": options.user_strategy}
         return Dataset(
             name=f"{domain}/{options.split}",
@@ -136,36 +139,13 @@ class Tau(Benchmark):
             sample = SampleEnvironment(samples_dir() / "tau", data)
             return play(trial, sample, max_steps=options.max_steps, simulator="scripted")
         package, domain = data
-        talks = trial.harness.name not in _CONTROLS
+        talks = holds_talks(trial.harness.name)
         timeout_s = self._settings.scaled(_ENVIRONMENT_TIMEOUT_S)
         with official_environment(package, domain, options.split, timeout_s) as environment:
-            simulator = _simulator(trial, options.user_model) if talks else None
+            simulator = HelperModel(trial, "simulator", options.user_model) if talks else None
             environment.choose(int(trial.instance_id), options.user_strategy, simulator)
             name = options.user_model if talks else _NO_SIMULATOR
             return play(trial, environment, max_steps=options.max_steps, simulator=name)
 
     def finish(self, run: RunInfo, results: Iterable[Result], folder: Path) -> None:
         write_results(run, results, folder)
-
-
-def _simulator(trial: Trial, model: str) -> Simulate:
-    from pytest_kbench.providers.client import complete
-
-    access = trial.helper_model("simulator", model)
-
-    def next_line(messages: Sequence[Mapping[str, Any]]) -> str:
-        try:
-            return complete(access, list(map(_sendable, messages)), timeout_s=_SIMULATOR_TIMEOUT_S).text
-        except TrialError as error:
-            if error.kind in ("http_400", "http_422"):
-                trial.flag("unverified_excuse", "the simulator's provider may have refused the agent's words")
-            message = f"the user simulator ({model}) failed: {error}"
-            raise TrialError(message, status="provider_error", kind=error.kind) from error
-
-    return next_line
-
-
-def _sendable(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Providers refuse a blank message and a lone surrogate, and an agent must not earn an error with one."""
-    text = message["content"].encode(errors="replace").decode()
-    return {**message, "content": text if text.strip() else "..."}

@@ -48,7 +48,7 @@ class Environment(Protocol):
 
 
 CONVERSATION = "conversation.json"
-_STEP_TIMEOUT_S = 300
+STEP_TIMEOUT_S = 300
 
 
 def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: str) -> Verdict:
@@ -57,12 +57,12 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
         {"role": "system", "content": opening.policy},
         {"role": "user", "content": opening.greeting},
     ]
-    trial.add_trace([_said("user", opening.greeting)])
+    trial.add_trace([said("user", opening.greeting)])
     step, ended_by, reason, steps = Reaction(""), "step_limit", f"no end within {max_steps} steps", 0
     try:
         while steps < max_steps and not step.done:
             solve = functools.partial(_solution, opening, steps)
-            timeout_s = trial.agent_timeout(_STEP_TIMEOUT_S)
+            timeout_s = trial.agent_timeout(STEP_TIMEOUT_S)
             turn = Turn(
                 messages=tuple(messages), tools=opening.tools, timeout_s=timeout_s, index=steps, solve=solve
             )
@@ -98,10 +98,10 @@ def _act(
         text = str(call.arguments.get("content", "")) if call else text
         messages.append({"role": "assistant", "content": text})
         if not any(event.message == text for event in outcome.trace):
-            trial.add_trace([_said("assistant", text)])
+            trial.add_trace([said("assistant", text)])
         step = environment.step(RESPOND, {"content": text})
         messages.append({"role": "user", "content": step.observation})
-        trial.add_trace([_said("user", step.observation)])
+        trial.add_trace([said("user", step.observation)])
         return step
     id = call.id or spare_id
     function = {"name": call.name, "arguments": json.dumps(dict(call.arguments))}
@@ -137,7 +137,7 @@ def _shortfall(step: Reaction) -> tuple[str, str]:
     return "wrong_database", "the database does not end in the expected state"
 
 
-def _said(role: str, text: str) -> TraceEvent:
+def said(role: str, text: str) -> TraceEvent:
     return TraceEvent(
         type="message", source="benchmark" if role == "user" else "agent", role=role, message=text
     )
