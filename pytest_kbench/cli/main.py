@@ -29,7 +29,9 @@ JOBS = {
         "adapter": "adapter.command:adapter",
         "run": "original.run:run",
     },
-    "Read the results": {name: f"reports:{name}" for name in ("runs", "report", "compare", "analyze")},
+    "Read the results": {
+        name: f"reports:{name}" for name in ("runs", "report", "compare", "analyze", "export")
+    },
     "Grade a run again": {"regrade": "judge:regrade", "judge": "judge:judge"},
     "Gate a change": {"baseline": "reports:baseline", "gate": "reports:gate"},
     "Serve a coding agent": {"mcp": "project:mcp"},

@@ -1,4 +1,4 @@
-"""The commands that read stored runs: `report`, `runs`, `compare`, `baseline`, `gate` and `analyze`."""
+"""The commands that read stored runs: `report`, `runs`, `compare`, `baseline`, `gate`, `analyze`, `export`."""
 
 import json
 import sys
@@ -9,6 +9,8 @@ import click
 from pytest_kbench.cli.output import text_format, text_or_json, write_output
 from pytest_kbench.reports.analysis import analysis_blocks, analyze_trials, stored_trials
 from pytest_kbench.reports.blocks import one_line, terminal_text
+from pytest_kbench.reports.export import trials_csv, write_trajectories
+from pytest_kbench.reports.figures import counted
 from pytest_kbench.reports.functions import (
     Format,
     TextFormat,
@@ -20,6 +22,7 @@ from pytest_kbench.reports.functions import (
     render_runs,
     stored_runs,
 )
+from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS
 
 
@@ -117,3 +120,32 @@ def analyze(runs: tuple[str, ...], trace_dir: Path | None, format: str, output: 
         else terminal_text(analysis_blocks(analysis))
     )
     write_output([text.encode()], output)
+
+
+@click.command()
+@click.argument("runs", nargs=-1, metavar="[RUN]...")
+@click.option(
+    "--format",
+    type=click.Choice(["atif", "csv"], case_sensitive=False),
+    help="By default csv, unless the output is a folder or has no suffix.",
+)
+@click.option("-o", "--output", type=Path, help="The file for csv, or the folder for atif.")
+def export(runs: tuple[str, ...], format: str | None, output: Path | None) -> None:
+    """Write trials as Harbor's ATIF trajectories, or as a CSV for a spreadsheet.
+
+    RUN is a run directory or its name in .kbench/runs, by default the latest.
+    """
+    found = list({run.path.resolve(): run for name in runs or [None] for run in find_runs(name)}.values())
+    is_folder = output and (output.is_dir() or not (output.suffix or output.exists()))
+    if not format and output and not is_folder and output.suffix.lower() not in ("", ".csv"):
+        raise click.UsageError(f"{output} is no folder and no .csv file. Name one, or add --format.")
+    if format == "csv" or not (format or is_folder):
+        write_output([trials_csv(found).encode("utf-8-sig" if output else "utf-8", "replace")], output)
+        notes = [f"Wrote {output}"] if output else []
+    elif output is None or output.is_file():
+        raise click.UsageError("ATIF is one file for each trial. Name a folder: -o trajectories.")
+    else:
+        notes = [f"Wrote {counted(write_trajectories(found, output), 'trajectory file')} in {output}"]
+    damaged = [f"left out {run.path / file}: {why}" for run in found for file, why in run.damaged.items()]
+    for note in (*damaged, *notes):
+        click.echo(one_line(note), err=True)

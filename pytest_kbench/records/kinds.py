@@ -55,9 +55,10 @@ FLAG_KINDS = {
 # fmt: off
 FAILURE_KINDS = {
     "the work": (
-        "assertion", "below_pass_mark", "check_failed", "empty_patch", "judge", "missing_output", "patch_failed",
-        "patch_too_large", "regression", "step_limit", "tampering", "target_failure", "tests_failed",
-        "tests_timed_out", "verifier_broken", "verifier_timeout", "workspace_unreadable", "wrong_database",
+        "assertion", "below_pass_mark", "check_failed", "empty_patch", "error_limit", "judge", "missing_action",
+        "missing_output", "patch_failed", "patch_too_large", "regression", "step_limit", "tampering",
+        "target_failure", "tests_failed", "tests_timed_out", "verifier_broken", "verifier_timeout",
+        "workspace_unreadable", "wrong_database", "wrong_state",
     ),
     "the agent": (
         "bad_spans", "chat_too_long", "content_filter", "context_overflow", "cost_cap", "error", "exception",
@@ -68,7 +69,7 @@ FAILURE_KINDS = {
     "the provider or a service": (
         "auth_error", "bad_reply", "bad_request", "connection", "cut_reply", "cut_stream", "feature_not_available",
         "long_waits", "missing_key", "missing_or_invalid_auth", "needs_responses", "no_answer", "rate_limited",
-        "service_down", "service_error", "submission_limit_reached",
+        "empty_reply", "judge_unreadable", "service_down", "service_error", "submission_limit_reached",
     ),
     "the harness": (
         "adapter_runtime_error", "bad_return_value", "cannot_chat", "command_not_found", "harness_not_ready",
@@ -77,8 +78,9 @@ FAILURE_KINDS = {
     ),
     "the benchmark": (
         "bad_argument", "bad_image", "bad_patch", "bad_row", "bad_test_patch", "benchmark_runtime_error",
-        "broken_instance", "broken_task", "environment_fault", "environment_stopped", "no_solution",
-        "no_test_program", "no_test_results", "no_valid_reward", "setup_failed", "skipped", "workspace_gone",
+        "broken_instance", "broken_task", "environment_error", "environment_fault", "environment_stopped",
+        "no_solution", "no_test_program", "no_test_results", "no_valid_reward", "setup_failed", "skipped",
+        "workspace_gone",
     ),
     "the machine": (
         "download_failed", "engine_exec", "engine_run", "engine_timeout", "enoent", "enospc", "git_failed",

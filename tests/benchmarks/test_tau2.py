@@ -42,7 +42,7 @@ def verdicts(met, expected="It was polite"):
 def test_the_oracle_passes_with_no_key_in_one_child_for_each_worker(stand_in, parallel, most):
     done = stand_in.pytest(*RUN, "--kbench-attempts=3", *parallel)
     assert list(stand_in.statuses().values()) == ["ok"] * 6, done
-    assert "the judge's part of 1 task is left out" in done.text
+    assert "they are not judged: 1 of 2 tasks" in done.text
     details = stand_in.results()["polite"]["benchmarkResult"]
     assert (details["rewardParts"], details["notJudged"]) == ({"DB": 1}, "NL_ASSERTION")
     assert 1 <= len(children(stand_in)) <= most
@@ -65,7 +65,7 @@ def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_m
     model = kbench_scripted_model(script)
     done = stand_in.pytest(*RUN, *BUILTIN, "--kbench-record=tape", env=model.env())
     lamp, polite = (stand_in.results()[id] for id in ("lamp", "polite"))
-    assert (lamp["status"], polite["failureKind"]) == ("ok", "judge_failed"), done
+    assert (lamp["status"], polite["failureKind"]) == ("ok", "judge"), done
     assert polite["benchmarkResult"]["rewardParts"] == {"DB": 1, "NL_ASSERTION": 0}
     assert "NL_ASSERTION: expected 'It was polite'. The judge: so" in done.out
     assert (lamp["modelCalls"], lamp["toolCalls"]) == (2, {"typo": 1, "power_on": 1})

@@ -141,7 +141,7 @@ def pytest_kbench_harnesses():
 """
     toy_project(project, ["a", "b"], broken)
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-option\nkbench_sandbox = local\n")
-    assert project.kbench("benchmark", "list").out.split() == ["swe", "tb2", "tau", "sae", "toy"]
+    assert project.kbench("benchmark", "list").out.split() == ["swe", "tb2", "tau", "sae", "tau2", "toy"]
     done = project.kbench(*RUN, "toy", "--timeout", "7", "--", "-k", "not [a-")
     assert (done.code, project.statuses(), project.json("run/run.json")["timeoutS"]) == (0, {"b": "ok"}, 7)
 
@@ -172,7 +172,8 @@ Toy.load = lambda self, dataset: setattr(self, "rows", (found := listed(self, da
     project.write("conftest.py", "import not_installed_here")
     listed = project.kbench("benchmark", "list")
     assert (
-        listed.out.split() == ["swe", "tb2", "tau", "sae"] and "without this project's plugins" in listed.err
+        listed.out.split() == ["swe", "tb2", "tau", "sae", "tau2"]
+        and "without this project's plugins" in listed.err
     )
     done = project.kbench("merge", "shards", "-o", "elsewhere")
     assert done.code == 1 and "no plugin here" in done.err and not (project.path / "elsewhere").exists()

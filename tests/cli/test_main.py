@@ -70,7 +70,7 @@ def test_a_closed_pipe_gives_no_traceback(project, command):
 
 
 def test_the_lists(project):
-    assert project.kbench("benchmark", "list").out == "swe\ntb2\ntau\nsae\n"
+    assert project.kbench("benchmark", "list").out == "swe\ntb2\ntau\nsae\ntau2\n"
     assert [line.split("\t")[:-1] for line in project.kbench("harness", "list").out.splitlines()[:5]] == [
         ["kode-agent-sdk", "sdk", "swe,tb2,tau,sae"],
         ["codex", "cli", "swe,tb2"],

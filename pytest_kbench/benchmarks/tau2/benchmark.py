@@ -65,7 +65,7 @@ class Tau2(Benchmark):
         models = {role: model for role, model in models.items() if judged or role != "judge"}
         limits = {"maxSteps": str(options.max_steps), "maxErrors": str(options.max_errors)}
         retrieval = {"retrieval": options.retrieval} if domain == _WITH_RETRIEVAL else {}
-        unjudged = f"oracle and nop hold no real talk, so the judge's part of {judged} task{'s' * (judged > 1)} is left out"
+        unjudged = f"oracle and nop hold no real talk, so they are not judged: {judged} of {len(tasks)} tasks"
         return Dataset(
             name=f"{domain}/{options.split}",
             kind="sample" if domain == "mock" else "official",

@@ -25,7 +25,7 @@ _FAILURE_KINDS = {
     "ENV_ASSERTION": "wrong_state",
     "ACTION": "missing_action",
     "COMMUNICATE": "missing_output",
-    JUDGED: "judge_failed",
+    JUDGED: "judge",
 }
 
 

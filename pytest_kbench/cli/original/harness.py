@@ -138,7 +138,7 @@ def _fit(catalog: Catalog, name: str, benchmark: str) -> dict[str, Any]:
         errors.append(f"{known.id} supports {', '.join(declared)}, and not {benchmark}.")
     if mode not in known.modes:
         errors.append(f"{benchmark} needs {mode} mode, which {known.id} lacks.")
-    if benchmark == "tau" and "PromptTemplate" in known.supports:
+    if benchmark in ("tau", "tau2") and "PromptTemplate" in known.supports:
         warnings.append("tau's policy is the system prompt: a prompt template of your own changes the score.")
     validation = {"ok": not errors, "requiredRunMode": mode, "errors": errors, "warnings": warnings}
     return {"descriptor": known.to_json(), "validation": validation}
