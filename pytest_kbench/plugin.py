@@ -60,6 +60,8 @@ OPTIONS = {
     "max_cost": ("USD", "start no trial once the run has cost this much"),
     "max_trial_cost": ("USD", "stop an agent that has cost this much in one trial"),
     "min_pass_rate": ("X", "gate: fail below this pass rate, from 0 to 1"),
+    "min_metric": ("NAME=X…", "gate: fail if this metric's mean is below X"),
+    "max_metric": ("NAME=X…", "gate: fail if its mean is above X. Every trial also has cost_usd and time_s"),
     "baseline": ("RUN", "gate: fail on a regression from this run or baseline file"),
     "stop_early": ("", "stop once the remaining trials cannot change the gate's verdict"),
     "sequential": ("", "with --kbench-baseline: order the trials, and stop once a drop is shown or unlikely"),
@@ -110,6 +112,9 @@ def _in_ini(config: pytest.Config, name: str) -> bool:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "kbench(benchmark, harness, id, ...): a trial, with its instance's labels"
+    )
+    config.addinivalue_line(
+        "markers", "kbench_min_pass_rate(share): this share of the test's attempts must pass, from 0 to 1"
     )
     config.stash[STARTED] = getattr(config, "workerinput", {}).get("kbench_started") or time.time()
     has_paths = config.args_source is pytest.Config.ArgsSource.ARGS

@@ -26,7 +26,7 @@ from pytest_kbench.checks.text import json_schema, validate_schema
 from pytest_kbench.checks.tools import trajectory
 from pytest_kbench.checks.work import Finding, Params, Unknown, Work
 from pytest_kbench.records.errors import TrialError
-from pytest_kbench.records.result import CheckResult
+from pytest_kbench.records.result import LARGEST_METRIC, CheckResult, metric_name_problem
 from pytest_kbench.records.sandbox import Command
 from pytest_kbench.system.scratch import scratch_folder
 from pytest_kbench.system.text import tail
@@ -194,6 +194,12 @@ def run_check(name: str, function: CheckFunction, work: Work, params: Params) ->
 def _as_result(name: str, answer: Any) -> CheckResult:
     match answer:
         case CheckResult():
+            for score, value in answer.scores.items():
+                if not abs(value) <= LARGEST_METRIC:
+                    message = f"the check {name}: the score {score!r} must be a finite number, not {value:g}."
+                    raise TrialError(message, status="benchmark_error")
+                if problem := metric_name_problem(score):
+                    raise TrialError(f"the check {name}: {problem}", status="benchmark_error")
             storable = json.loads(json.dumps(answer.diagnostics, default=str))
             return answer.model_copy(update={"check": name, "diagnostics": storable})
         case bool():

@@ -57,6 +57,9 @@ ToolStep = dict[str, Any]
 """`index`, `tool` and `args`."""
 
 
+TRAJECTORY_SCORES = ("trajectory_accuracy", "step_efficiency")
+
+
 def trajectory(work: Work, params: Params) -> CheckResult:
     expected = [_step(index, step["tool"], step.get("args")) for index, step in enumerate(params["steps"])]
     actual = [_step(index, call.name, call.arguments) for index, call in enumerate(work.tool_calls)]
@@ -86,7 +89,7 @@ def trajectory(work: Work, params: Params) -> CheckResult:
         check="trajectory",
         passed=accuracy >= params.get("min_accuracy", 1) and not violations and not unknowns,
         detail="; ".join([figures, *faults, *violations, *unknowns]),
-        scores={"trajectory_accuracy": accuracy, "step_efficiency": efficiency},
+        scores=dict(zip(TRAJECTORY_SCORES, (accuracy, efficiency), strict=True)),
         diagnostics={
             "missing_steps": missing,
             "unexpected_steps": unexpected,

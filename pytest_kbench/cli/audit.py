@@ -80,6 +80,8 @@ def _lines(found: Audit, output: Path) -> Iterator[str]:
 _NO_DEFAULTS = (
     "exclude",
     "min_pass_rate",
+    "min_metric",
+    "max_metric",
     "baseline",
     "stop_early",
     "sequential",

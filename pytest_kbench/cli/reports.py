@@ -2,7 +2,9 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,6 +24,7 @@ from pytest_kbench.reports.functions import (
     render_runs,
     stored_runs,
 )
+from pytest_kbench.runs.gate import parse_bounds
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.runs.store import DEFAULT_RUNS
 
@@ -37,6 +40,32 @@ def runs(folder: Path | None, format: TextFormat) -> None:
     write_output([render_runs(stored_runs(folder or DEFAULT_RUNS), format).encode()])
 
 
+def _gate_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    def bounds(end: str, help: str) -> Callable[..., Any]:
+        flag = f"--{end}-metric"
+        return click.option(
+            flag,
+            f"{end}_metrics",
+            multiple=True,
+            metavar="NAME=X",
+            help=help,
+            callback=lambda context, option, entries: parse_bounds(flag, entries),
+        )
+
+    for option in (
+        bounds("max", "Fail if its mean is above X. Every trial also has cost_usd and time_s."),
+        bounds("min", "Fail if this metric's mean is below X."),
+        click.option(
+            "--baseline", metavar="RUN", help="Fail on a regression from this run or baseline file."
+        ),
+        click.option(
+            "--min-pass-rate", type=float, metavar="X", help="Fail below this pass rate, from 0 to 1."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
 _BY_SUFFIX: dict[str, Format] = {".md": "markdown", ".json": "json", ".html": "html", ".htm": "html"}
 
 
@@ -49,15 +78,19 @@ _BY_SUFFIX: dict[str, Format] = {".md": "markdown", ".json": "json", ".html": "h
 )
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
 @click.option("--audit", type=click.Path(dir_okay=False, path_type=Path), help="Show this audit's floor.")
-def report(runs: tuple[str, ...], format: Format | None, output: Path | None, audit: Path | None) -> None:
+@_gate_options
+def report(
+    runs: tuple[str, ...], format: Format | None, output: Path | None, audit: Path | None, **gate: Any
+) -> None:
     """Report on stored runs, by default the latest.
 
     RUN is a run directory, or its name in .kbench/runs. Later runs are compared with the first.
+    With a gate's options it shows the verdict and what broke, and still exits with 0.
     """
     format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "terminal")
     if format == "html" and output is None and sys.stdout.isatty():
         raise click.UsageError("a page is not for the terminal. Add -o report.html.")
-    write_output(render_report(runs, format=format, audit=audit), output)
+    write_output(render_report(runs, format=format, audit=audit, **gate), output)
     if output:
         click.echo(f"Wrote {click.format_filename(output)}", err=True)
 
@@ -91,14 +124,13 @@ def baseline(run: str | None, output: Path | None) -> None:
 
 @click.command()
 @click.argument("run", required=False)
-@click.option("--min-pass-rate", type=float, metavar="X", help="Fail below this pass rate, from 0 to 1.")
-@click.option("--baseline", metavar="RUN", help="Fail on a regression from this run or baseline file.")
-def gate(run: str | None, min_pass_rate: float | None, baseline: str | None) -> int:
-    """Gate a stored run on its pass rate, or against a baseline.
+@_gate_options
+def gate(run: str | None, **options: Any) -> int:
+    """Gate a stored run on its pass rate or metrics, or against a baseline.
 
     RUN is a run directory or its name in .kbench/runs, by default the latest.
     """
-    decision = gate_run(run, min_pass_rate=min_pass_rate, baseline=baseline)
+    decision = gate_run(run, **options)
     write_output(f"{line}\n".encode() for line in decision.lines)
     return decision.exit_code
 

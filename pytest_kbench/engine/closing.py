@@ -9,6 +9,7 @@ import pytest
 
 from pytest_kbench.engine.state import PYTHON, Engine
 from pytest_kbench.records.base import timestamp
+from pytest_kbench.records.benchmark import Dataset
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import Result
 from pytest_kbench.records.run import RunInfo
@@ -56,13 +57,18 @@ def close_runs(
     ):
         lines.append(f"To run what is missing or ended in an error: {resume}")
     resumed = engine.settings.resume is not None
-    if gates:
-        decision = gates.decide(runs)
-        lines += decision.lines
-        exit_code = decision.exit_code
-    else:
-        is_clean = all(_is_clean(summary, resumed) for summary in summaries)
-        exit_code = 0 if is_clean and ending.status != pytest.ExitCode.TESTS_FAILED else 1
+    decision = gates.decide(runs, summaries) if gates else Decision(0, ())
+    lines += decision.lines
+    exit_code = decision.exit_code
+    if not (gates and gates.allows_failures):
+        # Failures of this session are pytest's to count (`xfail`).
+        is_red = ending.status == pytest.ExitCode.TESTS_FAILED
+        has_failed = (is_red or resumed) and any(map(_has_failures, runs, summaries))
+        is_whole = all(summary["scored"] and not _is_unfinished(summary) for summary in summaries)
+        if gates and has_failed:
+            lines.append("  failed trials fail the session too: --kbench-min-pass-rate=X allows some")
+        if has_failed or (not exit_code and (is_red or not is_whole)):
+            exit_code = 1
     if not _results_decide(ending, gated=gates is not None, resumed=resumed):
         return Closed(ending.status, lines)
     return Closed(1 if ending.other_failure else exit_code, lines)
@@ -91,10 +97,11 @@ def _is_unfinished(summary: Summary) -> bool:
     return bool(summary["missing"] or summary["errors"])
 
 
-def _is_clean(summary: Summary, resumed: bool) -> bool:
-    """Whether a run may end in exit code 0. Failures of this session are pytest's to count (`xfail`)."""
-    failed_before = resumed and summary["passed"] < summary["scored"]
-    return bool(summary["scored"]) and not (_is_unfinished(summary) or failed_before)
+def _has_failures(run: RunDirectory, summary: Summary) -> bool:
+    """Those of an instance with its own minimum pass rate are the gate's to judge."""
+    if own := run.info.min_pass_rates:
+        return any(each.scored and not each.ok and each.instance_id not in own for each in run.results())
+    return summary["passed"] < summary["scored"]
 
 
 _MOST_LOOKS = 1000
@@ -102,20 +109,26 @@ _MOST_LOOKS = 1000
 
 
 class Gates:
-    """Made on the controller if a gate was asked for, before any trial. Bad input is a `UsageError`."""
+    """Made on the controller if anything asks for a gate, before any trial. Bad input is a `UsageError`."""
 
     def __init__(self, settings: Settings, *, has_ordinary_tests: bool) -> None:
-        if settings.min_pass_rate is None and not settings.baseline:
+        if settings.stop_early and settings.min_pass_rate is None and not settings.baseline:
             raise UsageError("--kbench-stop-early needs a gate: --kbench-min-pass-rate or --kbench-baseline.")
         if settings.stop_early and settings.shard:
             raise UsageError(
                 "--kbench-stop-early cannot be used with --kbench-shard: a merge needs every trial."
             )
         self._gate = Gate(
-            min_pass_rate=settings.min_pass_rate, baselines=load_option("baseline", settings.baseline)
+            min_pass_rate=settings.min_pass_rate,
+            baselines=load_option("baseline", settings.baseline),
+            min_metrics=settings.min_metrics,
+            max_metrics=settings.max_metrics,
         )
+        self.allows_failures = self._gate.allows_failures
         given = {"min-pass-rate": settings.min_pass_rate, "baseline": settings.baseline}
         self._flags = [f"--kbench-{name}={value}" for name, value in given.items() if value is not None]
+        for end, bounds in (("min", settings.min_metrics), ("max", settings.max_metrics)):
+            self._flags += [f"--kbench-{end}-metric={name}={value}" for name, value in bounds.items()]
         self._flags += ["--kbench-sequential"] * settings.sequential
         self._sequential = settings.sequential
         wants_to_stop = settings.stop_early or settings.sequential
@@ -126,8 +139,14 @@ class Gates:
         self._seen = 0
         self._stopped = False
 
-    def check(self, run: RunInfo) -> None:
-        """For each run, before its folder is made: refuse a baseline that cannot be compared with it."""
+    def check(self, run: RunInfo, dataset: Dataset | None) -> None:
+        """For each run, before its folder is made: refuse a baseline or a metric that does not fit it."""
+        if (
+            dataset
+            and dataset.metrics is not None
+            and (problem := self._gate.unknown_metric(dataset.metrics))
+        ):
+            raise UsageError(f"the gate on {run.benchmark}: {problem}")
         try:
             self._gate.check(run)
         except UsageError as error:
@@ -160,7 +179,7 @@ class Gates:
                 stopped.save_info(stopped.info.model_copy(update={"stopped_early": True}))
         return f"the gate has {answer}" + ", whatever the remaining trials give" * (not self._sequential)
 
-    def decide(self, runs: Sequence[RunDirectory]) -> Decision:
+    def decide(self, runs: Sequence[RunDirectory], summaries: Sequence[Summary]) -> Decision:
         """At the end, once each `summary.json` is written."""
         savings = [line for run in runs if self._stopped and (line := _saving(run))]
         decision = decide(self._gate, runs)
@@ -169,7 +188,11 @@ class Gates:
             lines.append(
                 "  no trial was saved, as the session has ordinary tests too: select the trials with -m kbench"
             )
-        if decision.exit_code == EXIT_CODES["undecided"]:
+        if (
+            decision.exit_code == EXIT_CODES["undecided"]
+            and self._flags
+            and any(map(_is_unfinished, summaries))
+        ):
             lines.append(printable(f"  a resume does not keep the gate, so add: {shlex.join(self._flags)}"))
         return Decision(decision.exit_code, lines)
 

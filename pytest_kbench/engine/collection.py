@@ -33,6 +33,7 @@ from pytest_kbench.system.files import case_twins, folder_name
 
 _PYTEST_MARKERS = frozenset(
     {"skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings", "timeout", "flaky", "kbench"}
+    | {"kbench_min_pass_rate"}
 )
 
 
@@ -183,7 +184,9 @@ class Collection:
             if benchmark == PYTHON:
                 tags = tuple(sorted({mark.name for mark in item.iter_markers()} - _NOT_TAGS))
                 instance = Instance(
-                    id=f"{function}[{identity.variant}]" if identity.variant else function, tags=tags
+                    id=f"{function}[{identity.variant}]" if identity.variant else function,
+                    tags=tags,
+                    min_pass_rate=_min_pass_rate(item),
                 )
             else:
                 instance = params["kbench_instance"]
@@ -318,7 +321,21 @@ def _claim(wanted: dict[RunKey, set[tuple[str, int]]], item: pytest.Item) -> boo
         return False
     wanted[planned.run.key].remove(trial)
     planned.run.trials[item.nodeid] = trial
+    if planned.instance.min_pass_rate is not None:
+        planned.run.min_pass_rates[planned.instance.id] = planned.instance.min_pass_rate
     return True
+
+
+def _min_pass_rate(item: pytest.Item) -> float | None:
+    if (mark := item.get_closest_marker("kbench_min_pass_rate")) is None:
+        return None
+    match given := [*mark.args, *mark.kwargs.values()]:
+        case [int(share) | float(share)] if 0 <= share <= 1:
+            return float(share)
+    raise UsageError(
+        f"{item.nodeid}: kbench_min_pass_rate takes one share from 0 to 1, such as 0.8, not "
+        f"{', '.join(map(repr, given)) or 'nothing'}."
+    )
 
 
 def _refuse_collisions(items: Iterable[pytest.Item]) -> None:

@@ -13,12 +13,14 @@ import pytest
 
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.runs.gate import parse_bounds
 from pytest_kbench.system.secrets import is_secret_name, secrets_in, without_password
 
 _PATHS = ("run_dir", "resume", "record", "replay", "cache", "baseline", "history", "exclude", "mount")
 _NAMES_OR_PATHS = ("dataset", "harness")
 _NOT_REPEATED = (
     *("run_id", "run_dir", "resume", "max_cost", "min_pass_rate", "baseline", "stop_early", "sequential"),
+    *("min_metric", "max_metric"),
     *("sample", "seed", "history"),  # `run.json` keeps what they gave, since a history may change
 )
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -159,6 +161,8 @@ def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, An
         max_cost_usd=_number(given, "max_cost", "dollars, above 0"),
         max_trial_cost_usd=_number(given, "max_trial_cost", "dollars, above 0"),
         min_pass_rate=_number(given, "min_pass_rate", "a share from 0 to 1, such as 0.8", zero=True, most=1),
+        min_metrics=parse_bounds(flag("min_metric"), given.get("min_metric", ())),
+        max_metrics=parse_bounds(flag("max_metric"), given.get("max_metric", ())),
         baseline=_path(given, "baseline"),
         stop_early=_word(given, "stop_early", "true", "false") == "true",
         sequential=sequential,

@@ -63,6 +63,7 @@ class Preflight:
             timeout_s=settings.timeout_s,
             timeout_multiplier=settings.timeout_multiplier,
             planned=by_instance(run.trials.values()),
+            min_pass_rates=run.min_pass_rates or None,
             case_twins=tuple(run.case_twins) or None,
             shard=settings.shard
             and Shard(index=settings.shard[0], count=settings.shard[1], whole=run.unsharded),

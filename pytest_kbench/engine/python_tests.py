@@ -31,7 +31,7 @@ from pytest_kbench.harnesses.function import AwaitingTest, as_json
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import Harness, ModelAccess
 from pytest_kbench.records.outcome import Outcome, ToolCall, TraceEvent, Usage
-from pytest_kbench.records.result import Judgement, Rating, Verdict, metric_name_problem
+from pytest_kbench.records.result import LARGEST_METRIC, Judgement, Rating, Verdict, metric_name_problem
 from pytest_kbench.records.sandbox import Command, Sandbox, SandboxSpec
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.records.status import Status
@@ -594,6 +594,8 @@ def keep_metric(engine: Engine, name: str, value: SupportsFloat) -> None:
             is_finite = False
         if not is_finite:
             raise _misuse(f"the metric {name!r} must be a finite number, not {reprlib.repr(value)}.")
+        if abs(float(value)) > LARGEST_METRIC:
+            raise _misuse(f"the metric {name!r} is {float(value):g}, and the limit is {LARGEST_METRIC:g}.")
         test.metrics[name] = float(value)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,10 @@ from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import ErrorInfo
 from pytest_kbench.records.result import Flag, Result
+from pytest_kbench.records.run import RunInfo
+from pytest_kbench.records.status import SCORED
+from pytest_kbench.reports.figures import counted
+from pytest_kbench.runs.gate import allowed_failures
 from pytest_kbench.runs.store import RunDirectory, refuse_half_begun, refuse_used, reserve
 from pytest_kbench.system.scratch import sweep
 from pytest_kbench.system.text import printable, tail
@@ -35,6 +40,8 @@ CRASHES_TO_STOP = 5
 class _OpenRun:
     directory: RunDirectory
     retries: dict[tuple[str, int], int] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    """By instance."""
     crashes: list[Result] = field(default_factory=list)
     """The latest results, for as long as each was a crash like the first."""
 
@@ -136,7 +143,11 @@ class Recorder:
             if option.collectonly or option.setuponly or option.setupplan or option.showfixtures:
                 return
             settings = engine.settings
-            if settings.min_pass_rate is not None or settings.baseline or settings.stop_early:
+            known: list[PlannedRun | RunInfo] = [
+                *engine.plan.runs,
+                *(r.directory.info for r in self._runs.values()),
+            ]
+            if settings.is_gated or settings.stop_early or any(run.min_pass_rates for run in known):
                 self._gates = Gates(settings, has_ordinary_tests=bool(engine.plan.ordinary_tests))
             trials = sum(len(run.trials) for run in engine.plan.runs)
             if settings.concurrency > 1:
@@ -153,7 +164,7 @@ class Recorder:
                 else:
                     refuse_used(Path(run.folder))
                 if self._gates:
-                    self._gates.check(info)
+                    self._gates.check(info, engine.datasets.get(info.benchmark))
             sweep()
             if not settings.resume and len(described) > 1:
                 reserve(Path(run.folder) for run, _ in described)
@@ -183,6 +194,8 @@ class Recorder:
             directory.save_info(directory.info.model_copy(update=reopened))
             run.retries = {trial: directory.set_aside(*trial) for trial in planned.trials.values()}
             directory.rebuild_outputs()
+            if directory.info.min_pass_rates:
+                run.failures.update(r.instance_id for r in directory.results() if r.scored and not r.ok)
         except OSError as error:
             raise UsageError(
                 f"--kbench-resume: cannot write to {directory.path}: {error.strerror}."
@@ -201,10 +214,23 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        self._allow_failure(report)
         try:
             yield
         finally:  # also if the terminal is a closed pipe, or a file on a full disk
             self._receive(report)
+
+    def _allow_failure(self, report: pytest.TestReport) -> None:
+        """A failure that an instance's own minimum allows is an expected one, to pytest and to JUnit."""
+        planned = self._awaited.get(report.nodeid)
+        if planned is None or not planned.min_pass_rates or not report.failed or report.when != "call":
+            return
+        run, (id, _) = self._runs[planned.folder], planned.trials[report.nodeid]
+        status = json.loads(getattr(report, "kbench", "{}")).get("result", {}).get("status")
+        allowed = allowed_failures(run.directory.info, id)
+        if status in SCORED - {"ok"} and run.failures[id] < allowed:
+            report.outcome = "skipped"
+            report.wasxfail = f"its minimum pass rate allows {counted(allowed, 'failed attempt')}"
 
     def _receive(self, report: pytest.TestReport) -> None:
         payload = json.loads(report.__dict__.pop("kbench", "{}"))  # pytest keeps reports to the end
@@ -263,6 +289,7 @@ class Recorder:
             self._stop(f"cannot write to {directory.path}: {error.strerror}")
             return
         del self._awaited[node_id]
+        run.failures[result.instance_id] += result.scored and not result.ok
         self._durations.note(planned.key, result)
         self._terminal.progress(directory, result)
         self._engine.config.hook.pytest_kbench_result(result=result, run_dir=directory.path)

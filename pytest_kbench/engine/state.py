@@ -53,6 +53,7 @@ class PlannedRun:
     unsharded: Mapping[str, Sequence[int]] = field(default_factory=dict)
     trials: dict[str, tuple[str, int]] = field(default_factory=dict)
     """Instance id and attempt, by node id."""
+    min_pass_rates: dict[str, float] = field(default_factory=dict)
     sample: dict[str, Any] | None = None
     order: Sequence[str] | None = None
     """Of the instances, for a sequential gate."""

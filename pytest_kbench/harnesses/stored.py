@@ -24,7 +24,7 @@ _AGENT_IN_RESULT = (
 )
 _GRADING_IN_RUN = (
     *("format_version", "run_id", "started_at", "ended_at", "dataset", "grader", "case_twins"),
-    "kbench_version",
+    *("kbench_version", "min_pass_rates"),
 )
 _GRADING_OPTIONS = ("dataset", "option", "timeout_multiplier")
 _WRITTEN_BY_ENGINE = ("patch", "manifest", "normalized")

@@ -196,7 +196,7 @@ class _SessionWatch:
     def pytest_unconfigure(self, config: pytest.Config) -> None:
         if ENGINE in config.stash:
             settings, folder = config.stash[ENGINE].settings, config.stash[ENGINE].folder
-            self.gated = settings.min_pass_rate is not None or settings.baseline is not None
+            self.gated = settings.is_gated
             if (folder / "run.json").exists() or any(folder.glob("*/run.json")):
                 self.folder = folder
 

@@ -28,6 +28,7 @@ _REPEATED = ("sandbox", "mount", "timeout_multiplier")
 # The project's defaults for these are about running its agent.
 _CLEARED = (
     *("model", "instance", "exclude", "limit", "shard", "network", "run_id", "resume"),
+    *("min_metric", "max_metric"),
     *("min_pass_rate", "baseline", "stop_early", "sequential", "sample", "history"),
 )
 

@@ -31,6 +31,8 @@ class Instance:
     requires: Requirement = "nothing"
     timeout_s: float | None = None
     """The agent's limit, if the instance has its own."""
+    min_pass_rate: float | None = None
+    """The share of its attempts that must pass, if it has its own."""
     uses_helpers: bool = True
     """False if it needs none of the dataset's `helper_models`."""
     harness_problem: Callable[[HarnessInfo], str | None] | None = field(
@@ -60,6 +62,8 @@ class Dataset:
     """Added to `harnessConfig`."""
     helper_models: tuple[str, ...] = ()
     """The models of its judge or simulator, whose keys are checked before anything runs."""
+    metrics: tuple[str, ...] | None = None
+    """All that its trials can have, if that is known: a gate on another is refused before anything runs."""
     warnings: tuple[str, ...] = ()
     """What in its files is probably a mistake. Shown before the first trial."""
 

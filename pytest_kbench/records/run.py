@@ -78,6 +78,8 @@ class RunInfo(Record):
     timeout_multiplier: float = 1.0
     planned: dict[str, tuple[int, ...]] | None = None
     """The attempts of each selected instance."""
+    min_pass_rates: dict[str, float] | None = None
+    """Of the instances that ask for their own, over their attempts."""
     case_twins: tuple[str, ...] | None = None
     """Ids that differ from another only by letter case: their folder names end in a hash."""
     shard: Shard | None = None

@@ -61,12 +61,18 @@ class Settings:
     max_cost_usd: float | None = None
     max_trial_cost_usd: float | None = None
     min_pass_rate: float | None = None
+    min_metrics: Mapping[str, float] = field(default_factory=dict)
+    max_metrics: Mapping[str, float] = field(default_factory=dict)
     baseline: Path | None = None
     stop_early: bool = False
     sequential: bool = False
     options: Mapping[str, str] = field(default_factory=dict)
     checks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Check types added through `pytest_kbench_checks`."""
+
+    @property
+    def is_gated(self) -> bool:
+        return self.min_pass_rate is not None or bool(self.baseline or self.min_metrics or self.max_metrics)
 
     def options_for(self, owner: str, model: type[OptionsT]) -> OptionsT:
         """The options whose key starts with `owner.`, validated."""

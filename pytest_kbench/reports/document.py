@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from pytest_kbench.records.status import SCORED
 from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports import figures, overview
 from pytest_kbench.reports.blocks import Block, Folded, Heading, Lines, Table
@@ -28,14 +29,43 @@ def title(report: Json) -> str:
 
 
 def report_blocks(report: Json) -> Iterator[Block]:
-    yield Heading(f"kbench: {title(report)}", level=1)
+    gate = report["gate"]
+    yield Heading(f"kbench: {title(report)}" + (f": gate {gate['answer'].upper()}" if gate else ""), level=1)
+    if gate:
+        yield Lines(gate["findings"])
     yield from headline_blocks(report)
+    for comparison in gate["comparisons"] if gate else ():
+        yield from _against_baseline(comparison, report)
     for entry in report["runs"]:
         summary = entry["summary"]
         yield Heading(entry["name"])
         yield Lines([facts(entry["run"])])
         own = [*_attempts(summary), *_usage(summary), *_groups(summary), *_failures(entry), *_gaps(entry)]
-        yield from [Folded(own)] if own and len(report["runs"]) > 1 else own
+        yield from [Folded(own)] if own and (gate or len(report["runs"]) > 1) else own
+
+
+def _against_baseline(comparison: Json, report: Json) -> Iterator[Block]:
+    """With no verdict of its own: the gate's test is one-sided, so the two could disagree."""
+    entry = next(entry for entry in report["runs"] if entry["name"] == comparison["after"])
+    yield Heading(f"{comparison['after']} against the baseline")
+    fixed = [change["instanceId"] for change in comparison["fixed"]]
+    yield Lines(
+        [*overview.comparison_lines(comparison), *[f"fixed {len(fixed)}: {some_of(fixed, 10)}"] * bool(fixed)]
+    )
+    failed = [t for t in entry["trials"] if t["status"] != "ok" and t["status"] in SCORED]
+    reasons = {trial["instanceId"]: trial.get("reason", trial["status"]) for trial in failed}
+    rows = [
+        (
+            c["instanceId"],
+            "{}/{}".format(*c["before"]),
+            "{}/{}".format(*c["after"]),
+            reasons.get(c["instanceId"], ""),
+        )
+        for c in comparison["broken"]
+    ]
+    if rows:
+        yield Heading("What broke", level=3)
+        yield from _table(("instance", "passed before", "now", "why"), rows, "<>><")
 
 
 def headline_blocks(report: Json) -> Iterator[Block]:

@@ -3,9 +3,9 @@
 A run is named by its path, by the folder of its session, or by its id in `.kbench/runs` below `root`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports import document, figures, overview
@@ -28,20 +28,40 @@ Format = TextFormat | Literal["html"]
 _TEXT = {"terminal": terminal_text, "markdown": markdown_text}
 
 
+class _GateOptions(TypedDict, total=False):
+    min_pass_rate: float | None
+    baseline: Reference | None
+    min_metrics: Mapping[str, float] | None
+    max_metrics: Mapping[str, float] | None
+
+
 def report(
-    runs: Sequence[Reference] = (), *, audit: Path | None = None, root: Path = Path()
+    runs: Sequence[Reference] = (),
+    *,
+    audit: Path | None = None,
+    root: Path = Path(),
+    **gate: Unpack[_GateOptions],
 ) -> dict[str, Any]:
-    """What `--format json` prints. With no run, of the latest session."""
-    return build_report(_open(runs, root), audit=read_audit(audit) if audit else None)
+    """What `--format json` prints. With no run, of the latest session. It takes the options of `gate_run` too."""
+    return build_report(
+        _open(runs, root), audit=read_audit(audit) if audit else None, gate=_gate(root, **gate)
+    )
 
 
 def render_report(
-    runs: Sequence[Reference] = (), *, format: Format, audit: Path | None = None, root: Path = Path()
+    runs: Sequence[Reference] = (),
+    *,
+    format: Format,
+    audit: Path | None = None,
+    root: Path = Path(),
+    **gate: Unpack[_GateOptions],
 ) -> Iterator[bytes]:
     """The report in pieces of UTF-8. Bad input is refused before the first piece is asked for."""
     if format == "html":
-        return html_parts(_open(runs, root), audit=read_audit(audit) if audit else None)
-    built = report(runs, audit=audit, root=root)
+        return html_parts(
+            _open(runs, root), audit=read_audit(audit) if audit else None, gate=_gate(root, **gate)
+        )
+    built = report(runs, audit=audit, root=root, **gate)
     text = json_text(built) if format == "json" else _TEXT[format](document.report_blocks(built))
     return iter([text.encode()])
 
@@ -138,16 +158,18 @@ def gate_run(
     *,
     min_pass_rate: float | None = None,
     baseline: Reference | None = None,
+    min_metrics: Mapping[str, float] | None = None,
+    max_metrics: Mapping[str, float] | None = None,
     root: Path = Path(),
 ) -> Decision:
     """The verdict that pytest gives with the same options."""
-    if min_pass_rate is None and baseline is None:
-        raise UsageError("give a gate: --min-pass-rate X, --baseline RUN, or both.")
-    if min_pass_rate is not None and not 0 <= min_pass_rate <= 1:
-        raise UsageError(f"--min-pass-rate takes a share from 0 to 1, such as 0.8, not {min_pass_rate:g}.")
-    baselines = [] if baseline is None else load_scorecards(baseline, root=root)
+    gate = _gate(root, min_pass_rate, baseline, min_metrics, max_metrics)
     runs = find_runs(run, root=root)
-    decision = decide(Gate(min_pass_rate=min_pass_rate, baselines=baselines), runs)
+    if gate is None and not any(each.info.min_pass_rates for each in runs):
+        raise UsageError(
+            "give a gate: --min-pass-rate X, --baseline RUN, --min-metric NAME=X or --max-metric NAME=X."
+        )
+    decision = decide(gate or Gate(), runs)
     entries = [read_run(each)[1] for each in runs]
     scores = overview.score_blocks(
         overview.run_names([each.info for each in runs]),
@@ -155,6 +177,23 @@ def gate_run(
         [entry["notes"] for entry in entries],
     )
     return Decision(decision.exit_code, [*terminal_lines(scores), "", *decision.lines])
+
+
+def _gate(
+    root: Path,
+    min_pass_rate: float | None = None,
+    baseline: Reference | None = None,
+    min_metrics: Mapping[str, float] | None = None,
+    max_metrics: Mapping[str, float] | None = None,
+) -> Gate | None:
+    if min_pass_rate is None and baseline is None and not (min_metrics or max_metrics):
+        return None
+    if min_pass_rate is not None and not 0 <= min_pass_rate <= 1:
+        raise UsageError(f"--min-pass-rate takes a share from 0 to 1, such as 0.8, not {min_pass_rate:g}.")
+    baselines = [] if baseline is None else load_scorecards(baseline, root=root)
+    return Gate(
+        min_pass_rate=min_pass_rate, baselines=baselines, min_metrics=min_metrics, max_metrics=max_metrics
+    )
 
 
 def _open(references: Sequence[Reference], root: Path) -> list[RunDirectory]:

@@ -20,6 +20,7 @@ from pytest_kbench.reports import document, figures, overview
 from pytest_kbench.reports.blocks import one_line
 from pytest_kbench.reports.report import build_report
 from pytest_kbench.runs.audit import Audit
+from pytest_kbench.runs.gate import Gate
 from pytest_kbench.runs.store import RunDirectory
 
 ALL_TRACES_BYTES = 256 * 2**20
@@ -41,10 +42,14 @@ class _ShownTrial:
     logs: Sequence[FileRef]
 
 
-def html_parts(runs: Sequence[RunDirectory], *, audit: Audit | None = None) -> Iterator[bytes]:
+def html_parts(
+    runs: Sequence[RunDirectory], *, audit: Audit | None = None, gate: Gate | None = None
+) -> Iterator[bytes]:
     """The page in pieces, so that no more than one trace is in memory."""
     trials: list[_ShownTrial] = []
-    report = build_report(runs, audit=audit, visit=lambda run, result: trials.append(_trial(run, result)))
+    report = build_report(
+        runs, audit=audit, gate=gate, visit=lambda run, result: trials.append(_trial(run, result))
+    )
     script = "".join((_PAGE / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     page = string.Template((_PAGE / "page.html").read_text(encoding="utf-8")).substitute(
         title=html.escape(one_line(document.title(report))),
@@ -73,6 +78,7 @@ def _with_wording(report: dict[str, Any]) -> dict[str, Any]:
         entry["score"] = figures.score(summary)
         entry["rated"] = figures.has_pass_rate(summary)
         entry["cost"] = figures.run_cost(summary)
+        entry["notes"] += [f"gate {line}" for line in report["gate"]["findings"]] if report["gate"] else []
         entry["flagNotes"] = overview.flag_notes(summary)
     for comparison in report["comparisons"]:
         comparison["lines"] = overview.comparison_lines(comparison)

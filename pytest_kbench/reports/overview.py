@@ -246,7 +246,7 @@ def closing_lines(runs: Sequence[tuple[RunDirectory, Summary]]) -> list[str]:
     names = run_names([run.info for run, _ in runs])
     summaries = [summary for _, summary in runs]
     blocks = score_blocks(names, summaries, [run_notes(run.info, s) for run, s in runs])
-    blocks.append(Lines(shared_notes(names, list(map(_repeatability, summaries)), "attempts")))
+    blocks.insert(2, Lines(shared_notes(names, list(map(_repeatability, summaries)), "attempts")))
     if len(runs) > 1:
         cards = [read_scorecard(run) for run, _ in runs]
         for comparison in compare_with_first(cards, names):

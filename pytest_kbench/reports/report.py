@@ -1,14 +1,18 @@
 """What a report says, as JSON. Each format shows this."""
 
+import contextlib
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.result import LARGEST_METRIC, Result
 from pytest_kbench.reports import overview
 from pytest_kbench.reports.figures import counted, percent
+from pytest_kbench.reports.verdict import decide
 from pytest_kbench.runs.audit import FAULTS, Audit
-from pytest_kbench.runs.compare import compare_with_first, some_of
+from pytest_kbench.runs.compare import compare, compare_with_first, some_of
+from pytest_kbench.runs.gate import EXIT_CODES, Gate
 from pytest_kbench.runs.listing import with_benchmark_result
 from pytest_kbench.runs.scorecard import Scorecard, agent_ms, own_score
 from pytest_kbench.runs.store import RunDirectory
@@ -22,15 +26,36 @@ ResultVisitor = Callable[[RunDirectory, Result], object]
 
 
 def build_report(
-    runs: Sequence[RunDirectory], *, audit: Audit | None = None, visit: ResultVisitor | None = None
+    runs: Sequence[RunDirectory],
+    *,
+    audit: Audit | None = None,
+    visit: ResultVisitor | None = None,
+    gate: Gate | None = None,
 ) -> dict[str, Any]:
     """Reads each result once, and shows it to `visit` in the order of the report's trials."""
     names = overview.run_names([run.info for run in runs])
     read = [read_run(run, audit=audit, visit=visit) for run in runs]
+    cards = [card for card, _ in read]
     return {
         "reportVersion": REPORT_VERSION,
         "runs": [{"name": name, **entry} for name, (_, entry) in zip(names, read, strict=True)],
-        "comparisons": compare_with_first([card for card, _ in read], names),
+        "comparisons": compare_with_first(cards, names),
+        "gate": _verdict(gate, runs, cards, names) if gate else None,
+    }
+
+
+def _verdict(
+    gate: Gate, runs: Sequence[RunDirectory], cards: Sequence[Scorecard], names: Sequence[str]
+) -> dict[str, Any]:
+    decision, comparisons = decide(gate, runs), []
+    for card, name in zip(cards, names, strict=True):
+        if baseline := gate.baseline_of(card):
+            with contextlib.suppress(UsageError):  # nothing was scored, as the verdict says
+                comparisons.append(compare(baseline, card, ("the baseline", name)))
+    return {
+        "answer": next(answer for answer, code in EXIT_CODES.items() if code == decision.exit_code),
+        "findings": [line.strip() for line in decision.lines[1:]],
+        "comparisons": comparisons,
     }
 
 

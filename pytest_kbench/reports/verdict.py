@@ -18,7 +18,7 @@ class Decision:
 
 def decide(gate: Gate, runs: Sequence[RunDirectory]) -> Decision:
     rulings = [gate.rule(run) for run in runs]
-    answer = overall(ruling.answer for ruling in rulings)
+    answer = overall(ruling.answer for ruling in rulings if ruling.findings)
     lines = [f"gate {answer.upper()}"]
     for name, ruling in zip(run_names([run.info for run in runs]), rulings, strict=True):
         whose = f" ({name})" if len(runs) > 1 else ""

@@ -4,24 +4,31 @@ A trial that is missing or ended in an error is tried both as a pass and as a fa
 only if the two agree, so no result of such a trial can change an answer that it has given.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.errors import UsageError, choices
+from pytest_kbench.records.result import metric_name_problem
 from pytest_kbench.records.run import RunInfo
-from pytest_kbench.runs import sequential, statistics
+from pytest_kbench.runs import means, sequential, statistics
 from pytest_kbench.runs.baseline import baseline_for
 from pytest_kbench.runs.compare import differing_conditions, some_of
 from pytest_kbench.runs.listing import read_scorecard
-from pytest_kbench.runs.scorecard import Scorecard
+from pytest_kbench.runs.scorecard import Score, Scorecard
 from pytest_kbench.runs.statistics import Tries
 from pytest_kbench.runs.store import RunDirectory
 
 Answer = Literal["passed", "failed", "undecided"]
 
 EXIT_CODES: dict[Answer, int] = {"passed": 0, "failed": 1, "undecided": 10}
+
+COST, TIME = "cost_usd", "time_s"
+"""The agent's own, in one trial. A gate takes them as metrics, unless the run has its own of that name."""
+
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +55,55 @@ def overall(answers: Iterable[Answer]) -> Answer:
     return "failed" if "failed" in given else "passed" if given == {"passed"} else "undecided"
 
 
+def parse_bounds(option: str, entries: Iterable[str]) -> dict[str, float]:
+    """Each entry is `NAME=X`. Of two for one name, the later holds."""
+    bounds = {}
+    for entry in entries:
+        name, _, text = (part.strip() for part in entry.partition("="))
+        try:
+            bounds[name] = float(text)
+        except ValueError:
+            bounds[name] = math.nan
+        if metric_name_problem(name) or not math.isfinite(bounds[name]):
+            raise UsageError(
+                f"{option} takes NAME=X with a finite number, such as clarity=0.8, not {entry!r}."
+            )
+    return bounds
+
+
 class Gate:
     """`baselines` may hold several runs: each run is compared with its own."""
 
-    def __init__(self, *, min_pass_rate: float | None = None, baselines: Sequence[Scorecard] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        min_pass_rate: float | None = None,
+        baselines: Sequence[Scorecard] = (),
+        min_metrics: Mapping[str, float] | None = None,
+        max_metrics: Mapping[str, float] | None = None,
+    ) -> None:
         self._minimum = min_pass_rate
         self._baselines = baselines
+        lows, highs = min_metrics or {}, max_metrics or {}
+        self._bounds = {
+            name: (lows.get(name, -math.inf), highs.get(name, math.inf)) for name in {**lows, **highs}
+        }
+        for name, (low, high) in self._bounds.items():
+            if not low <= high:
+                raise UsageError(f"no mean of {name} can be at least {low:g} and at most {high:g}.")
+
+    @property
+    def allows_failures(self) -> bool:
+        """Whether it says how many trials may fail."""
+        return self._minimum is not None or bool(self._baselines)
+
+    def unknown_metric(self, known: Collection[str]) -> str | None:
+        """What is wrong, if a bound names none of the `known` metrics."""
+        name = next((name for name in self._bounds if name not in (*known, COST, TIME)), None)
+        return name and _no_such_metric(name, known)
+
+    def baseline_of(self, card: Scorecard) -> Scorecard | None:
+        return self._baseline(card.info, card.instances) if self._baselines else None
 
     def check(self, run: RunInfo) -> None:
         """Before a run starts: refuse a baseline that cannot be compared with it."""
@@ -78,7 +128,14 @@ class Gate:
         return GateAnswer(findings, self._warnings(card))
 
     def _findings(self, card: Scorecard) -> list[GateFinding]:
-        baseline = self._baseline(card.info, card.instances) if self._baselines else None
+        return [
+            *(self._by_pass_rate(card) if self.allows_failures else ()),
+            *_by_own_minimums(card),
+            *(_by_metric(card, name, *bounds) for name, bounds in self._bounds.items()),
+        ]
+
+    def _by_pass_rate(self, card: Scorecard) -> list[GateFinding]:
+        baseline = self.baseline_of(card)
         if (own := card.own_score) and self._minimum is not None and not baseline:
             answer: Answer = "passed" if own[0] / own[1] >= self._minimum else "failed"
             return [GateFinding(answer, f"the score {own[0]:g}/{own[1]:g} {_against(answer, self._minimum)}")]
@@ -86,7 +143,7 @@ class Gate:
             return [GateFinding("undecided", "the run is not graded, so it has no pass rate")]
         if not any(score.scored for score in card.instances.values()):
             return [GateFinding("undecided", "no trial was scored")]
-        findings = [] if self._minimum is None else [_by_minimum(card, self._minimum)]
+        findings = [] if self._minimum is None else [_by_minimum(card.instances.values(), self._minimum)]
         return [*findings, _by_baseline(card, baseline), *_unpaired(card, baseline)] if baseline else findings
 
     def _baseline(self, run: RunInfo, instances: Iterable[str]) -> Scorecard:
@@ -101,9 +158,8 @@ class Gate:
         return baseline
 
     def _warnings(self, card: Scorecard) -> list[str]:
-        if not self._baselines:
+        if (baseline := self.baseline_of(card)) is None:
             return []
-        baseline = self._baseline(card.info, card.instances)
         known = baseline.scored()
         warnings = differing_conditions(baseline.info, card.info)
         pairs = _pairs(card, baseline, unknown_pass=False)
@@ -123,15 +179,15 @@ class Gate:
         return warnings
 
 
-def _by_minimum(card: Scorecard, minimum: float) -> GateFinding:
+def _by_minimum(scores: Iterable[Score], minimum: float) -> GateFinding:
     passed = scored = unknown = 0
-    for score in card.instances.values():
+    for score in scores:
         passed += score.passed
         scored += score.scored
         unknown += score.errors + score.missing
     worst, best = passed / (scored + unknown), (passed + unknown) / (scored + unknown)
     answer: Answer = "passed" if worst >= minimum else "failed" if best < minimum else "undecided"
-    reason = f"{passed} of {scored} passed ({100 * passed / scored:.4g}%)"
+    reason = f"{passed} of {scored} passed" + (f" ({100 * passed / scored:.4g}%)" if scored else "")
     if answer == "undecided":
         return GateFinding(
             answer, f"{reason}; {_unknown(unknown)} could put it either side of {100 * minimum:g}%"
@@ -140,6 +196,87 @@ def _by_minimum(card: Scorecard, minimum: float) -> GateFinding:
         edge = f"at least {100 * worst:.4g}%" if answer == "passed" else f"at most {100 * best:.4g}%"
         reason += f", or {edge} with {_unknown(unknown)}"
     return GateFinding(answer, f"{reason}, which {_against(answer, minimum)}")
+
+
+def allowed_failures(run: RunInfo, id: str) -> int:
+    """How many attempts at an instance may fail by its own minimum, if none is skipped."""
+    minimum = (run.min_pass_rates or {}).get(id, 1)
+    attempts = len((run.shard.whole if run.shard else run.planned or {}).get(id, ()))
+    return sum(passed / attempts >= minimum for passed in range(attempts))
+
+
+def _by_own_minimums(card: Scorecard) -> list[GateFinding]:
+    """In a shard, an instance with attempts elsewhere fails only if those cannot save it."""
+    info, unmet, met = card.info, [], []
+    for id, minimum in sorted((info.min_pass_rates or {}).items()):
+        score = card.instances.get(id, Score())
+        is_split = info.shard and info.shard.whole.get(id) != (info.planned or {}).get(id)
+        if not score.scored + score.errors + score.missing:
+            met.append(f"{id} (skipped)")
+        elif is_split and score.scored - score.passed <= allowed_failures(info, id):
+            met.append(f"{id} ({score.passed}/{score.scored} in this shard)")
+        elif (found := _by_minimum([score], minimum)).answer == "passed":
+            met.append(f"{id} ({score.passed}/{score.scored}, needs {100 * minimum:g}%)")
+        else:
+            unmet.append(GateFinding(found.answer, f"{id}: {found.reason}"))
+    if rest := unmet[_MOST_NAMED:]:
+        more = GateFinding(overall(f.answer for f in rest), f"{len(rest)} more with a minimum of their own")
+        return [*unmet[:_MOST_NAMED], more]
+    return unmet or [GateFinding("passed", f"none is below its own minimum: {some_of(met)}")] * bool(met)
+
+
+def _by_metric(card: Scorecard, name: str, low: float, high: float) -> GateFinding:
+    """A metric has no worst value to try for a trial in error, so the gate waits for it."""
+    scores = [score for score in card.instances.values() if score.scored]
+    scored = sum(score.scored for score in scores)
+    if unknown := sum(score.errors + score.missing for score in card.instances.values()):
+        return GateFinding("undecided", f"the mean of {name} is unknown without {_unknown(unknown)}")
+    if not scores:
+        return GateFinding("undecided", f"no trial was scored, so {name} has no mean")
+    values = [value for score in scores for value in score.metrics.get(name, ())]
+    # An instance that passes without the metric does not measure it.
+    measuring = [score for score in scores if values and (name in score.metrics or not score.passed)]
+    cut_short = sum(name not in had for score in measuring for had in score.cut_short)
+    if not values and name == TIME:
+        values = [(score.agent_ms or 0) / 1000 for score in scores for _ in range(score.scored)]
+    elif not values and name == COST:
+        if unpriced := [id for id, score in card.scored().items() if score.cost_usd is None]:
+            return GateFinding(
+                "undecided", f"the cost is unknown for {some_of(unpriced)}: no usage or no price"
+            )
+        values = [score.cost_usd or 0 for score in scores for _ in range(score.scored)]
+    elif not values:
+        return GateFinding("failed", _no_such_metric(name, card.metrics()))
+
+    def is_within(mean: float) -> bool:
+        return low <= mean <= high or any(math.isclose(mean, end, rel_tol=1e-12) for end in (low, high))
+
+    mean = means.mean(values)
+    shown = next(
+        text for digits in range(4, 18) if is_within(float(text := f"{mean:.{digits}g}")) == is_within(mean)
+    )
+    reason = f"the mean of {name} is {shown} in {len(values)} of {scored} trials"
+    reason += f" ({scored - len(values)} lacking it)" * (len(values) < scored)
+    if not is_within(mean):
+        beyond = f"below the minimum of {low:g}" if mean < low else f"above the maximum of {high:g}"
+        return GateFinding("failed", f"{reason}, which is {beyond}")
+    is_share = means.is_share(values)
+    ends = (0.0, 1.0) if is_share else (min(values), max(values))
+    if (cut_short > len(values) and not is_share) or not all(
+        is_within(means.mean(values + [end] * cut_short)) for end in ends
+    ):
+        return GateFinding(
+            "undecided",
+            f"{reason}, but {cut_short} failed without it and could change the answer. Measure before you assert",
+        )
+    limits = (
+        f"{word} of {end:g}" for word, end in (("minimum", low), ("maximum", high)) if math.isfinite(end)
+    )
+    return GateFinding("passed", f"{reason}, which meets the {' and the '.join(limits)}")
+
+
+def _no_such_metric(name: str, known: Iterable[str]) -> str:
+    return f"no trial has a metric {name!r}. {choices(name, dict.fromkeys([*known, COST, TIME]))}"
 
 
 def _by_baseline(card: Scorecard, baseline: Scorecard) -> GateFinding:

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -12,6 +13,7 @@ from pytest_kbench.runs import statistics
 Interval = tuple[float, float]
 
 _SMALL = 0.1
+_LONGEST_REACH = 2
 _STEPS = 240
 _MOST_FOR_EXACT = 40
 _MOST_DEGREES = 1000
@@ -39,14 +41,20 @@ def mean_interval(instances: Sequence[Sequence[float]]) -> Interval | None:
         weight = sum(len(own) ** 2 for own in instances)
         # Ratings can look alike by luck, so three instances as far apart as the scale allows are counted in.
         spread = (scatter / (centre * (1 - centre) * weight) * size + 3) / (size + 3)
-        return statistics.wilson_interval(centre, len(values) ** 2 / weight / spread)
+        low, high = statistics.wilson_interval(centre, len(values) ** 2 / weight / spread)
+        # As for a pass rate of 100%, a small part of all instances may lie unseen at either end.
+        seen = statistics.wilson_interval(1, size)[0]
+        return min(low, centre * seen), max(high, 1 - (1 - centre) * seen)
     if size < 2 or (deviation := math.sqrt(scatter / (size - 1))) <= 1e-12 * abs(centre):
         return None
     error, reach = deviation * math.sqrt(size) / len(values), t_95(size - 1)
     skew = math.fsum((residual / deviation) ** 3 for residual in residuals) / size / math.sqrt(size)
     low = centre - error * max(reach, _unskewed(reach, skew))
     high = centre + error * max(reach, -_unskewed(-reach, skew))
-    return max(low, 0.0) if min(values) >= 0 else low, high
+    if min(values) < 0:
+        return low, high
+    # What cannot be negative often has a long tail that a few values miss, so the log scale has a say.
+    return max(low, 0.0), max(high, centre * math.exp(min(reach * error / centre, _LONGEST_REACH)))
 
 
 def _unskewed(t: float, skew: float) -> float:
@@ -59,12 +67,12 @@ def _unskewed(t: float, skew: float) -> float:
 def change_interval(changes: Sequence[float]) -> Interval | None:
     """Of the mean change. The largest is added once each way, as for pass rates, so no width is zero."""
     largest = max(map(abs, changes))
-    if len(changes) < 2 or not largest:
+    if len(changes) < 2:
         return None
     padded = [*changes, largest, -largest]
     centre = mean(padded)
     half = t_95(len(changes) - 1) * math.sqrt(mean([(each - centre) ** 2 for each in padded]) / len(padded))
-    return centre - half, centre + half
+    return (centre - half, centre + half) if half else None
 
 
 def change_p_value(changes: Sequence[float]) -> float:
@@ -75,9 +83,12 @@ def change_p_value(changes: Sequence[float]) -> float:
         beyond = max(0.0, abs(math.fsum(shares)) - min(map(abs, shares)))  # less half a step, for ties
         return math.erfc(beyond / math.sqrt(2 * math.fsum(share**2 for share in shares)))
     # Rounded up, so that a small change beside a huge one still counts.
-    steps = [int(math.copysign(math.ceil(abs(share) * _STEPS - 1e-9) or 1, share)) for share in shares]
-    tails = (statistics.sign_flip_p_value(Counter(way * step for step in steps)) for way in (1, -1))
-    return round(min(1.0, 2 * min(tails)), 10)
+    steps = [max(1, math.ceil(abs(share) * _STEPS - 1e-9)) for share in shares]
+    risen = sum(step for step, share in zip(steps, shares, strict=True) if share > 0)
+    ways = [1]  # by the sum of the steps that rise
+    for step in steps:
+        ways = list(map(operator.add, ways + [0] * step, [0] * step + ways))
+    return min(1.0, 2 * min(sum(ways[: risen + 1]), sum(ways[risen:])) / sum(ways))
 
 
 @functools.cache

@@ -77,12 +77,14 @@ class Merge:
         options = {name: value for name, value in first.options.items() if name != "shard"}
         if not first.shard:  # each part chose its own instances
             options = {name: value for name, value in options.items() if name not in ("instance", "limit")}
+        rates = {id: rate for info in infos for id, rate in (info.min_pass_rates or {}).items()}
         return first.model_copy(
             update={
                 "run_id": out.name,
                 "started_at": min(info.started_at for info in infos),
                 "ended_at": max(info.ended_at or info.started_at for info in infos),
                 "planned": self._planned,
+                "min_pass_rates": rates or None,
                 "shard": None,
                 "sample": first.sample if all(info.sample == first.sample for info in infos) else None,
                 "stopped_early": None,

@@ -26,6 +26,8 @@ class Score:
     agent_ms: float | None = None
     metrics: dict[str, list[float]] = field(default_factory=dict)
     """The values of the scored trials that have each. A baseline file keeps their mean alone."""
+    cut_short: list[tuple[str, ...]] = field(default_factory=list)
+    """For each trial that may have failed before it had measured all: the metrics that it does have."""
 
     @property
     def tries(self) -> Tries:
@@ -60,6 +62,9 @@ class Scorecard:
             for name, value in (result.metrics or {}).items():
                 if abs(value) <= LARGEST_METRIC:
                     score.metrics.setdefault(name, []).append(value)
+            # A benchmark grades finished work in full, where a Python test ends at its first failed assert.
+            if not result.ok and (result.status != "unresolved" or result.benchmark == "python"):
+                score.cut_short.append(tuple(result.metrics or ()))
 
     def scored(self) -> dict[str, Score]:
         """The instances that have a scored trial, by id."""

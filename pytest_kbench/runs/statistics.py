@@ -117,17 +117,10 @@ def change_p_value(pairs: Pairs) -> float:
 
 def swapped_runs_p_value(pairs: Pairs) -> float:
     """Swaps the runs within each instance. Attempts may depend on each other, but must be as many."""
-    steps: Counter[int] = Counter()
-    for pair, count in pairs.items():
-        steps[round(_STEPS * difference(*pair))] += count
-    return sign_flip_p_value(steps)
-
-
-def sign_flip_p_value(steps: Counter[int]) -> float:
-    """The chance of a sum this low, if each step could as well have had the other sign."""
     sizes: Counter[int] = Counter()
     risen = 0
-    for step, count in steps.items():
+    for (before, after), count in pairs.items():
+        step = round(_STEPS * difference(before, after))
         sizes[abs(step)] += count
         risen += max(step, 0) * count
     return _chance_of_at_most(risen, (({0: 0.5, size: 0.5}, n) for size, n in sorted(sizes.items()) if size))

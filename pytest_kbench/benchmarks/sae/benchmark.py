@@ -34,7 +34,12 @@ class Sae(Benchmark):
             exam = samples_dir() / "sae" / "exam.json"
             instance = Instance(id="exam", data=exam)
             return Dataset(
-                name="sample", kind="sample", instances=[instance], paths=(exam,), official="kaggle"
+                name="sample",
+                kind="sample",
+                instances=[instance],
+                paths=(exam,),
+                official="kaggle",
+                metrics=(),
             )
         if dataset != "kaggle":
             raise UsageError(f"sae has no dataset {dataset!r}. {choices(str(dataset), ['sample', 'kaggle'])}")
@@ -61,6 +66,7 @@ class Sae(Benchmark):
             instances=[Instance(id="exam")],
             paths=credential_files(options),  # which keeps them out of every sandbox
             digest="kaggle",
+            metrics=(),
             config=config,
         )
 

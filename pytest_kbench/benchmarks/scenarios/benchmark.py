@@ -12,6 +12,7 @@ from pytest_kbench.benchmarks.scenarios.grading import (
     REPLY,
     facts_of,
     keep_chat,
+    metric_names,
     output_of,
     refuse_unknowable,
     run_checks,
@@ -88,6 +89,7 @@ class Scenarios(Benchmark):
             digest=suite.digest(),
             warnings=tuple(suite.warnings),
             grader=grader,
+            metrics=metric_names(suite.scenarios.values(), suite.check_types),
             helper_models=tuple(filter(None, (self._judge, self._simulator))),
         )
 
@@ -238,6 +240,7 @@ def _instance(case: Case) -> Instance:
         tags=tuple(scenario.tags),
         labels={"scenario": scenario.id} if case.row else {},
         timeout_s=scenario.timeout,
+        min_pass_rate=scenario.min_pass_rate,
         uses_helpers=scenario.uses_judge or bool(scenario.simulate),
         harness_problem=functools.partial(chat_problem, has_history=bool(scenario.history))
         if scenario.is_chat

@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.scenarios.scenario import is_kensas
+from pytest_kbench.benchmarks.scenarios.scenario import Check, Scenario, is_kensas
 from pytest_kbench.benchmarks.scenarios.suite import Case, short_digest
 from pytest_kbench.chats import ChatTurn, transcript, whole
 from pytest_kbench.checks.judge import Evidence, UnreadableVerdict, judge, rate
-from pytest_kbench.checks.registry import CheckFunction, run_check
+from pytest_kbench.checks.registry import BUILT_IN, CheckFunction, run_check
+from pytest_kbench.checks.tools import TRAJECTORY_SCORES
 from pytest_kbench.checks.work import Work
 from pytest_kbench.gateway.otlp.spans import interval_of
 from pytest_kbench.records.errors import TrialError, UsageError
@@ -159,7 +160,7 @@ def verdict_of(
         details=facts_of(case),
         checks=checks,
         metrics={
-            f"turn{check.turn}_{name}" if check.turn else name: score
+            _metric_name(check, name): score
             for check, result in zip(case.scenario.checks, checks, strict=True)
             for name, score in result.scores.items()
         },
@@ -252,3 +253,20 @@ def _traced_seconds(trace: Sequence[TraceEvent]) -> float | None:
         if event.type in ("model_call", "tool_call", "tool_result", "span")
     ]
     return max(end for _, end in spans) - min(start for start, _ in spans) if spans else None
+
+
+def _metric_name(check: Check, score: str) -> str:
+    return f"turn{check.turn}_{score}" if check.turn else score
+
+
+def metric_names(scenarios: Iterable[Scenario], types: Mapping[str, CheckFunction]) -> tuple[str, ...] | None:
+    """None if a check of the project's own could give any."""
+    names: set[str] = set()
+    for scenario in scenarios:
+        names.update(scenario.rate)
+        for check in scenario.checks:
+            if types[check.type] is not BUILT_IN.get(check.type):
+                return None
+            if check.type == "trajectory":
+                names.update(_metric_name(check, score) for score in TRAJECTORY_SCORES)
+    return tuple(sorted(names))

@@ -49,6 +49,10 @@ _KEYS: dict[str, tuple[Schema, str]] = {
     "env_overrides": (_TEXTS, "Variables for the agent."),
     "files": (_TEXTS, "Starting files, as path: text. The agent works in a fresh folder that holds them."),
     "timeout": (SECONDS, "The agent's limit in seconds."),
+    "min_pass_rate": (
+        {"type": "number", "minimum": 0, "maximum": 1},
+        "The share of its attempts that must pass. With a dataset, of each row's.",
+    ),
     "tags": (list_of(WORDS), "pytest markers."),
     "dataset": (WORDS, "A .jsonl or .csv file beside the scenario: one trial for each row."),
     "input_field": (WORDS, "The field of each row that is the input."),
@@ -102,6 +106,7 @@ class Scenario:
     env_overrides: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] | None = None
     timeout: float | None = None
+    min_pass_rate: float | None = None
     tags: list[str] = field(default_factory=list)
     dataset: str | None = None
     input_field: str | None = None

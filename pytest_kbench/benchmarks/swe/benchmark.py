@@ -104,7 +104,7 @@ class Swe(Benchmark):
         grader = {"swe": _GRADER_VERSION, "rules": RULES}
         if self._options.test_timeout:
             grader["testTimeout"] = f"{self._options.test_timeout:g}"
-        described = functools.partial(Dataset, grader=grader)
+        described = functools.partial(Dataset, grader=grader, metrics=())
         if dataset is None or dataset.lower() == "sample":
             instances, paths = list_rows(samples_dir() / "swe/rows.jsonl", self._settings.root)
             return described(

@@ -113,6 +113,7 @@ class Tau(Benchmark):
                 **(simulator if talks else {"simulator": _NO_SIMULATOR}),
                 "maxSteps": str(options.max_steps),
             },
+            metrics=(),
             config={"env": domain, "split": options.split},
             helper_models=(options.user_model,) if talks else (),
         )
@@ -130,6 +131,7 @@ class Tau(Benchmark):
             paths=(folder,),
             official="retail",
             grader={"simulator": "scripted", "maxSteps": str(self._options.max_steps)},
+            metrics=(),
             config={"env": "sample"},
         )
 

@@ -17,7 +17,7 @@ from pytest_kbench.cli.original.benchmark import is_whole
 from pytest_kbench.cli.original.variables import OFFICIAL, read_variables
 from pytest_kbench.cli.output import write_output
 from pytest_kbench.engine.state import ENGINE
-from pytest_kbench.project.launch import changed_variables, launch
+from pytest_kbench.project.launch import changed_variables, in_project, launch, without_defaults
 from pytest_kbench.providers.access import PROVIDERS, direct_access
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.settings import Settings
@@ -75,14 +75,18 @@ def merge(shards: Path, output: Path, summary: BinaryIO | None) -> int:
     chosen = _chosen()
     gaps = [gap for merged in merge_runs([shards], output) for gap in merged.gaps]
     write_output(render_report([output], format="html"), output / "report.html")
+    # A workflow can have no more inputs, so these two come from the project's ini file.
+    settings = in_project(lambda engine: engine.settings, optional=True)
+    gate: dict[str, Any] = {"min_pass_rate": chosen.min_pass_rate, "baseline": chosen.baseline}
+    gate |= {"min_metrics": settings.min_metrics or None, "max_metrics": settings.max_metrics or None}
     if summary:
-        summary.writelines(render_report([output], format="markdown"))
+        summary.writelines(render_report([output], format="markdown", **gate))
     code, lines = 2 if gaps else 0, gaps
-    if chosen.min_pass_rate is None and chosen.baseline is None:
+    if all(value is None for value in gate.values()):
         write_output(render_report([output], format="terminal"))
         code = code if is_whole(output) else 2
     else:
-        decision = gate_run(output, min_pass_rate=chosen.min_pass_rate, baseline=chosen.baseline)
+        decision = gate_run(output, **gate)
         code, lines = decision.exit_code or code, [*gaps, *decision.lines]
     for line in lines:
         click.echo(printable(line))
@@ -198,7 +202,9 @@ class Workflow:
         with self._exam_credentials() as files, changed_variables(changes):
             removal = ["container.remove_images=true"] if own_images else []
             options["option"] = [*self._variables.owner_options, *files, *removal]
-            launched = launch(options, self._variables.pytest_args)
+            launched = launch(
+                options, [*self._variables.pytest_args, *without_defaults("min_metric", "max_metric")]
+            )
         if launched.folder is None or launched.exit_code not in (0, 1):
             return False
         return not any(summary["missing"] or summary["errors"] for _, summary in list_runs(run_dir)[0])
