@@ -17,6 +17,7 @@ JOBS = {
         "doctor": "project:doctor",
         "eval": "project:evaluate",
         "generate": "project:generate",
+        "import": "project:import_traces",
     },
     "Run a benchmark": {
         "benchmark": "original.benchmark:benchmark",
@@ -78,7 +79,7 @@ EXIT_CODES = (
     ("judge", "1", "the same, or a trial does not pass"),
     ("judge validate", "1", "a rate is below the threshold, or an example got no verdict"),
     ("doctor", "1", "something is broken"),
-    ("generate", "1", "no scenario was usable"),
+    ("generate, import", "1", "no scenario was usable"),
     ("audit", "1", "an instance is broken, flaky or free"),
     ("audit", "10", "errors leave that open"),
     ("gate, and a run with a gate", "1", "the gate failed"),

@@ -1,4 +1,4 @@
-"""`kbench init`, `doctor`, `eval`, `generate` and `mcp`: the commands for a project's own scenarios."""
+"""`kbench init`, `doctor`, `eval`, `generate`, `import` and `mcp`: the commands for a project's own scenarios."""
 
 import importlib.metadata
 import os
@@ -13,10 +13,13 @@ from pytest_kbench.cli.arguments import JUDGE_MODEL, SECONDS, passed_to_pytest
 from pytest_kbench.cli.output import print_json, text_format, text_or_json, write_output
 from pytest_kbench.project.doctor import Diagnosis, examine, verdict
 from pytest_kbench.project.evaluation import scenario_folder, trial_options, write_page
-from pytest_kbench.project.generation import chosen_trials, propose
+from pytest_kbench.project.generation import Proposal, chosen_trials, propose
+from pytest_kbench.project.importing import ALREADY_THERE, import_cases
 from pytest_kbench.project.init import start_project
 from pytest_kbench.project.launch import launch
+from pytest_kbench.project.trace_files import Omissions
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.reports.figures import counted
 from pytest_kbench.reports.functions import render_report
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.system.text import printable
@@ -135,7 +138,7 @@ def _words(command: str) -> list[str]:
     "traces",
     multiple=True,
     metavar="ID|FILE",
-    help="Only this instance of the run, or this span file. Repeatable.",
+    help="Only this instance of the run, or this file of spans or chats. Repeatable.",
 )
 @click.option("-n", "--count", type=click.IntRange(1, 20), default=3, show_default=True, help="How many.")
 @click.option("--model", metavar="PROVIDER/NAME", help="The writer. Default: the judge's model.")
@@ -157,20 +160,60 @@ def generate(run_id: str | None, traces: tuple[str, ...], dry_run: bool, count: 
     Each is validated before it is written. The model writes inputs and checks, never a command.
     """
 
-    proposal = propose(chosen_trials(run_id, traces), count=count, **flags)
-    for problem in proposal.problems:
-        click.echo(printable(f"left out {problem}"), err=True)
+    omissions = Omissions()
+    proposal = propose(chosen_trials(run_id, traces, omissions), count=count, **flags)
+    _deliver(proposal, omissions, dry_run)
+    if len(proposal.files) < count:
+        click.echo(f"warning: {len(proposal.files)} of {count} scenarios are usable.", err=True)
+    if proposal.files and not dry_run:
+        click.echo("A model wrote these. Read them before `kbench eval` gives their input to your agent.")
+    return 0 if proposal.files else 1
+
+
+def _deliver(proposal: Proposal, omissions: Omissions, dry_run: bool) -> None:
     if dry_run:
         click.echo(printable("".join(f"---\n{text}" for text in proposal.files.values())), nl=False)
     else:
         proposal.write()
         for file in proposal.files:
             click.echo(printable(f"wrote {file}"))
-    if len(proposal.files) < count:
-        click.echo(f"warning: {len(proposal.files)} of {count} scenarios are usable.", err=True)
-    if proposal.files and not dry_run:
-        click.echo("A model wrote these. Read them before `kbench eval` gives their input to your agent.")
-    return 0 if proposal.files else 1
+    for problem in (*omissions.lines(), *proposal.problems):
+        click.echo(printable(f"left out {problem}"), err=True)
+
+
+@click.command("import")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", type=Path)
+@click.option(
+    "--run-command",
+    "command",
+    type=_words,
+    metavar="'PROGRAM ARGS'",
+    help="The agent. Default: the one that the project's scenarios use.",
+)
+@click.option("--stdin", is_flag=True, help="Give the agent its input on stdin, and not as an argument.")
+@click.option("--judge", metavar="NAME", help="Also grade by this rubric, such as matches_expected.")
+@click.option(
+    "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most scenarios to write."
+)
+@click.option("--dry-run", is_flag=True, help="Print the scenarios, and write none.")
+@click.option("--scenario-dir", "target", type=Path, help="Where they go. Default: the project's scenarios.")
+def import_traces(files: tuple[Path, ...], dry_run: bool, **flags: Any) -> int:
+    """Make scenarios of production traces or chats, with no model.
+
+    FILE is OTLP JSON with gen_ai or OpenInference spans, or JSONL of OpenAI-style chats. It may be gzipped.
+    """
+    imported = import_cases(files, **flags)
+    _deliver(imported, imported.omissions, dry_run)
+    notes = {
+        f"Secrets are masked in {imported.masked} of them.": imported.masked,
+        f"In {imported.weak}, any answer passes. Add checks, or import with --judge.": imported.weak,
+        "They name no agent: run them with --kbench-harness, or add a run_command.": not imported.command,
+        "Read them before you commit or run them: names and addresses are not masked.": True,
+    }
+    click.echo(f"{counted(len(imported.files), 'new scenario')}.", err=True)
+    for note in filter(notes.get, notes) if imported.files else ():
+        click.echo(note, err=True)
+    return 0 if imported.files or imported.omissions.counts[ALREADY_THERE] else 1
 
 
 _INSTALL = "Install pytest-kbench with its extra `mcp`, or run: pip install 'mcp>=2.4,<3'"

@@ -1,5 +1,6 @@
 """New scenarios from stored trials. A model writes what is asked and checked, and never what is run."""
 
+import contextlib
 import json
 import re
 import tempfile
@@ -16,9 +17,12 @@ from pytest_kbench.checks.judge import judge_timeout, shortened, unfenced
 from pytest_kbench.checks.registry import BUILT_IN
 from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios_in
 from pytest_kbench.project.launch import judge_access, project_settings
+from pytest_kbench.project.trace_files import Omissions, recorded_cases
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.providers.client import complete
 from pytest_kbench.records.errors import MissingKey, UsageError, choices
+from pytest_kbench.records.outcome import Outcome, TraceEvent
+from pytest_kbench.records.status import Status
 from pytest_kbench.reports.analysis import StoredTrial, span_file_trial, stored_trials
 from pytest_kbench.system.files import write_atomically
 from pytest_kbench.system.secrets import Redactor
@@ -68,10 +72,10 @@ class Proposal:
             write_atomically(file, text.encode())
 
 
-def chosen_trials(run: str | None, names: Sequence[str]) -> list[StoredTrial]:
-    """The named span files and instances, else all of the run with its failures first."""
+def chosen_trials(run: str | None, names: Sequence[str], omissions: Omissions) -> list[StoredTrial]:
+    """Those of the named files and instances, else all of the run with its failures first."""
     ids = [name for name in names if not Path(name).is_file()]
-    trials = [span_file_trial(Path(name)) for name in names if name not in ids]
+    trials = [trial for name in names if name not in ids for trial in _trials_in(Path(name), omissions)]
     if ids or not names:
         stored = {trial.name: trial for trial in stored_trials([run] if run else ())}
         for id in set(ids) - stored.keys():
@@ -81,6 +85,35 @@ def chosen_trials(run: str | None, names: Sequence[str]) -> list[StoredTrial]:
     if not usable:
         raise UsageError("no trial shows the agent at work. Run `kbench eval` first.")
     return sorted(usable, key=lambda trial: bool(trial.result and trial.result.ok))
+
+
+def _trials_in(file: Path, omissions: Omissions) -> list[StoredTrial]:
+    """kensa's span file is one trial. Any other is as `kbench import` takes it."""
+    with contextlib.suppress(UsageError):
+        return [span_file_trial(file)]
+    trials: list[StoredTrial] = []
+    for case in recorded_cases([file], omissions):
+        if len(trials) == MOST_TRIALS:
+            omissions.add(f"past the {MOST_TRIALS} that the model reads", case.source)
+            continue
+        said = [*case.history, {"role": "user", "content": case.input}]
+        trace = [TraceEvent(type="message", role=one["role"], message=one["content"]) for one in said]
+        trace += [TraceEvent(type="model_call")] * case.model_calls
+        trace += (
+            TraceEvent(type="tool_call", tool_name=call.name, extra={"parameters": call.arguments})
+            for call in case.calls
+        )
+        status: Status = "agent_error" if case.failed else "ok"
+        outcome = Outcome(status=status, final_text=case.answer, trace=tuple(trace))
+        trials.append(StoredTrial(case.source, None, outcome, None))
+    return trials
+
+
+def scenario_target(given: Path | None) -> Path:
+    target = given or default_folder()
+    if target.exists() and not target.is_dir():
+        raise UsageError(f"--scenario-dir: {target} is a file. Name a folder.")
+    return target
 
 
 def propose(
@@ -94,9 +127,7 @@ def propose(
     force: bool,
 ) -> Proposal:
     """Valid scenarios for `target`, from one call to a model. It starts pytest in this process."""
-    target = target or default_folder()
-    if target.exists() and not target.is_dir():
-        raise UsageError(f"--scenario-dir: {target} is a file. Name a folder.")
+    target = scenario_target(target)
     existing = scenarios_in(target)
     origins = scenarios_in(source) if source else scenarios_in(default_folder()) | existing
     bases = [_Example(trial, origins.get(trial.scenario or ""), commands) for trial in trials]
@@ -113,7 +144,7 @@ def propose(
         try:
             scenario = _scenario(candidate, bases)
             file = _free_file(scenario["id"], target, existing, proposal, force)
-            proposal.files[file] = _validated(scenario)
+            proposal.files[file] = validated(scenario)
         except UsageError as error:
             name = candidate.get("id") if isinstance(candidate, dict) else None
             proposal.problems.append(f"{shortened(name, 80) or f'candidate {number}'}: {error}")
@@ -147,14 +178,15 @@ class _Example:
         trial, result = self.trial, self.trial.result
         facts = result.benchmark_result if result and trial.scenario else {}
         replies = [call.message for call in trial.model_calls if call.message]
+        asked = [event.message for event in trial.outcome.trace if event.role == "user"]
         return {
-            "input": facts.get("input") or (self.origin and self.origin.input),
+            "input": facts.get("input") or (self.origin and self.origin.input) or next(reversed(asked), None),
             "output": trial.outcome.final_text or (replies[-1] if replies else None),
             "tool_calls": [[call.name, call.arguments] for call in trial.outcome.tool_calls[:_MOST_CALLS]],
             "model_calls": len(trial.model_calls),
             "cost_usd": trial.cost_usd,
             "seconds": trial.duration_s,
-            "status": result and result.status,
+            "status": result.status if result else trial.outcome.status,
             "why": result and result.reason,
         }
 
@@ -210,10 +242,7 @@ def _scenario(candidate: Any, bases: Sequence[_Example]) -> dict[str, Any]:
     base, request, checks = bases[number - 1], candidate.get("input"), candidate.get("checks")
     if not request:
         raise UsageError("it has no input.")
-    if isinstance(request, str) and request.lstrip().startswith("-"):
-        raise UsageError("its input starts with a dash, so the agent could take it for an option.")
-    if base.command[-1] in ("-c", "-e", "--eval"):
-        raise UsageError(f"run_command ends with {base.command[-1]}, so its input would be run as a program.")
+    refuse_as_argument(request, base.command)
     types = (
         [check.get("type") for check in checks if isinstance(check, dict)] if isinstance(checks, list) else []
     )
@@ -224,6 +253,14 @@ def _scenario(candidate: Any, bases: Sequence[_Example]) -> dict[str, Any]:
         raise UsageError(f"it has no budget: one of {', '.join(budgets)}.")
     written = {key: candidate[key] for key in _KEYS if candidate.get(key) is not None}
     return written | base.launch() | {"source": "traces", "trace_refs": [base.trial.name]}
+
+
+def refuse_as_argument(request: object, command: Sequence[str]) -> None:
+    """For an input that the user has not written."""
+    if isinstance(request, str) and request.lstrip().startswith("-"):
+        raise UsageError("its input starts with a dash, so the agent could take it for an option.")
+    if command[-1] in ("-c", "-e", "--eval"):
+        raise UsageError(f"run_command ends with {command[-1]}, so its input would be run as a program.")
 
 
 def _free_file(
@@ -239,7 +276,7 @@ def _free_file(
     return file
 
 
-def _validated(scenario: dict[str, Any]) -> str:
+def validated(scenario: dict[str, Any]) -> str:
     """The text of the file, once it has been read as a run would read it."""
     text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
     with tempfile.TemporaryDirectory() as folder:

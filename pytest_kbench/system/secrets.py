@@ -33,6 +33,7 @@ _PAIR = re.compile(
 )
 """In a query, a connection string, a header or a command line."""
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s]+)@")
+_PRIVATE_KEY = re.compile(r"(?s)(?:-----BEGIN [A-Z ]{0,20})?PRIVATE KEY-----(?:.*?PRIVATE KEY-----|.*)")
 _URL_USER = re.compile(r"://([^/\s:@]+)[:@]")
 _EVERYDAY = re.compile(r"(?=.{,14}$)(?:[A-Z]?[a-z]+(?:[-_ ][a-z]+)*|[A-Z]+)")
 """Such as `postgres` or `not-needed`."""
@@ -134,6 +135,14 @@ class Redactor:
 
     def add_environment(self, variables: Mapping[str, str]) -> None:
         for secret in secrets_in(variables):
+            self.add(secret)
+
+    def add_found_in(self, text: str) -> None:
+        """Add what looks like a secret in any text, by its form or by the name in front of it."""
+        for secret in (
+            *_PRIVATE_KEY.findall(text),
+            *_secrets_in_text(_PRIVATE_KEY.sub("", text), guess=False),
+        ):
             self.add(secret)
 
     def for_work(self) -> "Redactor":

@@ -197,7 +197,7 @@ TALKS = {
         "8": (lambda calls: [[Call("no_such_tool")] * 10, *calls], 0),
     },
     "mock": {
-        "update_task_with_user_tools": (lambda calls: calls, 1),
+        "update_task_with_user_tools": (lambda calls: calls, 0),
         "update_task_with_initialization_data": (lambda calls: calls, 0),
         "impossible_task_1": (lambda calls: calls, 1),
     },

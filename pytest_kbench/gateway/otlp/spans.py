@@ -6,11 +6,12 @@ import math
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from pytest_kbench.providers.wires.shapes import Message
 from pytest_kbench.records.outcome import ToolCall, TraceEvent, Usage
 
 _LAST_SECOND = 1e11
@@ -35,7 +36,7 @@ def read_span_file(text: str) -> list[Span]:
     for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
-                spans.append(_span(json.loads(line)))
+                spans.append(plain_span(json.loads(line)))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"line {number} is not a span ({why})") from error
@@ -65,7 +66,8 @@ def interval_of(event: TraceEvent) -> tuple[float, float]:
         return 0.0, 0.0
 
 
-def _span(fields: Mapping[str, Any]) -> Span:
+def plain_span(fields: Mapping[str, Any]) -> Span:
+    """As kensa writes one, or the OpenTelemetry SDK's console exporter."""
     status = fields.get("status") or ""
     start = epoch_seconds(fields["start_time"])
     is_stored = "attributes" not in fields and "kind" in fields
@@ -86,6 +88,8 @@ def _stored_attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
         "openinference.span.kind": fields["kind"],
         "llm.model_name": fields.get("model"),
         "llm.provider": fields.get("provider"),
+        "llm.input_messages": (fields.get("input") or {}).get("messages"),
+        "input.value": (fields.get("input") or {}).get("value"),
         "llm.output_messages": (fields.get("output") or {}).get("messages"),
         "output.value": (fields.get("output") or {}).get("value"),
         **{f"llm.token_count.{name}": count for name, count in (fields.get("tokens") or {}).items()},
@@ -113,16 +117,22 @@ def read_export(body: bytes, *, is_json: bool) -> list[Span]:
 def _json_spans(export: Mapping[str, Any]) -> Iterator[Span]:
     for resource in export.get("resourceSpans") or ():
         for scope in resource.get("scopeSpans") or ():
-            for span in scope.get("spans") or ():
-                yield Span(
-                    name=str(span.get("name") or ""),
-                    id=str(span.get("spanId") or "").lower(),
-                    parent_id=str(span.get("parentSpanId") or "").lower(),
-                    start=epoch_seconds(span.get("startTimeUnixNano") or 0),
-                    end=epoch_seconds(span.get("endTimeUnixNano") or 0),
-                    failed=(span.get("status") or {}).get("code") in (_STATUS_ERROR, "STATUS_CODE_ERROR"),
-                    attributes=_json_pairs(span.get("attributes")),
-                )
+            yield from map(otlp_span, scope.get("spans") or ())
+
+
+def otlp_span(span: Mapping[str, Any]) -> Span:
+    """In OTLP's JSON. Some instrumentors put a call's messages in an event of its span."""
+    events = (event for event in span.get("events") or () if str(event.get("name")).startswith("gen_ai."))
+    pairs = [pair for owner in (*events, span) for pair in owner.get("attributes") or ()]
+    return Span(
+        name=str(span.get("name") or ""),
+        id=str(span.get("spanId") or "").lower(),
+        parent_id=str(span.get("parentSpanId") or "").lower(),
+        start=epoch_seconds(span.get("startTimeUnixNano") or 0),
+        end=epoch_seconds(span.get("endTimeUnixNano") or 0),
+        failed=(span.get("status") or {}).get("code") in (_STATUS_ERROR, "STATUS_CODE_ERROR"),
+        attributes=_json_pairs(pairs),
+    )
 
 
 def _json_pairs(pairs: Any) -> dict[str, Any]:
@@ -263,6 +273,54 @@ def reply_of(span: Span) -> tuple[str, list[ToolCall]]:
     calls = [call for message in messages for call in _asked(message)]
     texts = [text for message in messages if (text := _said(message))]
     return "\n".join(texts), calls or list(map(_call, _listed(attributes, "llm.tool_calls")))
+
+
+ATTACHMENT = "\ufffc"
+"""Stands in a message's text for an image or a file."""
+_MEDIA = (
+    "image",
+    "image_url",
+    "input_image",
+    "audio",
+    "input_audio",
+    "file",
+    "input_file",
+    "document",
+    "blob",
+    "uri",
+)
+_ROLES = {"human": "user", "ai": "assistant", "model": "assistant"}
+_INPUT_KEYS = "messages input question query prompt message"
+
+
+def request_of(span: Span) -> list[Message]:
+    """What a model or an agent was given. Empty for any other span, and where content was not recorded."""
+    attributes = span.attributes
+    kind = str(_first(attributes, "openinference.span.kind gen_ai.operation.name")).upper()
+    if kind_of(span) != "model" and kind not in ("AGENT", "CHAIN", "INVOKE_AGENT", "INVOKE_WORKFLOW"):
+        return []
+    for key in ("llm.input_messages", "gen_ai.input.messages", "gen_ai.prompt"):
+        if listed := _listed(attributes, key):
+            return messages_in(listed)
+    raw = _first(attributes, "input.value gen_ai.prompt")
+    given = parsed if isinstance(parsed := _parsed(raw), dict | list) else raw
+    given = _first(given, _INPUT_KEYS) if isinstance(given, dict) else given
+    if isinstance(given, str):
+        return [Message("user", given)]
+    messages = messages_in(given if isinstance(given, list) else ())
+    return messages if all(message.role for message in messages) else []
+
+
+def messages_in(listed: Iterable[Any]) -> list[Message]:
+    """In OpenAI's or Anthropic's chat format, or in that of either convention for spans."""
+    messages = []
+    for item in listed:
+        fields = {key.removeprefix("message."): value for key, value in _flat(item).items()}
+        role = str(_first(fields, "role type") or "").lower()
+        has_media = any(_first(part, "type message_content.type") in _MEDIA for part in _parts(fields))
+        text = _said(fields) + ATTACHMENT * (has_media and role == "user")
+        messages.append(Message(_ROLES.get(role, role), text, tuple(_asked(fields))))
+    return messages
 
 
 def tool_of(span: Span) -> ToolCall:
