@@ -375,7 +375,10 @@ def _by_verdict(verdict: Verdict, last: Outcome, graded: bool) -> dict[str, Any]
         status, kind = last.status, last.failure_kind
     elif not verdict.passed and last.status in _AGENT_FAULTS:
         status, kind = last.status, last.failure_kind or kind
-        reason = "\n".join(filter(None, (last.error.message if last.error else "", reason)))
+        said = last.error.message if last.error else ""
+        # A Python test that stops at the crash only repeats it.
+        repeats = said and f"{status}: {said}".startswith(reason)
+        reason = said if repeats else "\n".join(filter(None, (said, reason)))
     return {
         "ok": status == "ok",
         "status": status,

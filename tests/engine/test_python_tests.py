@@ -84,6 +84,7 @@ def test_each_test_is_a_trial(project, workers):
     }, done
     assert "5 failed, 5 passed in" in done.out and "the tool calls are unknown" in done.out
     assert "agent_error: RuntimeError: boom (at agents.py:5)" in done.out
+    assert project.results()["test_agent.py::test_crash"]["reason"] == "RuntimeError: boom (at agents.py:5)"
     assert "canary-0123456789" not in done.text + (project.path / "junit.xml").read_text()
     assert not (project.path / "out.txt").exists()
     assert project.json("run/run.json")["benchmark"] == "python"
