@@ -128,7 +128,8 @@ def run_trials(options: TrialOptions) -> Answer:
     launched = launch(options, quiet=True)
     if launched.folder is None:
         raise UsageError(f"no trial ran. pytest said:\n{launched.output.strip()}")
-    return {"exit_code": launched.exit_code}
+    gate = {"gate": printable(tail(launched.output, lines=30, width=400))} if launched.gated else {}
+    return {"exit_code": launched.exit_code} | gate
 
 
 def run_judge(run: str, options: TrialOptions) -> Answer:

@@ -198,6 +198,7 @@ def summary_of(run_id: str) -> Answer:
         "duration_seconds": ended
         and (datetime.fromisoformat(ended) - datetime.fromisoformat(began)).total_seconds(),
         "cost_usd": None if None in costs else sum(costs),
+        "metrics": summaries[0]["metrics"] if len(summaries) == 1 else None,
         "notes": list(dict.fromkeys(note for run in runs for note in run.info.caveats())),
         "manifest_uri": run_uri(run_id),
         "results_uri": run_uri(run_id, "results"),

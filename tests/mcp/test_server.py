@@ -94,7 +94,7 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
     async def conversation(session):
         client = session.client
         tools = {tool.name for tool in (await client.list_tools()).tools}
-        assert tools == {"init", "doctor", "run", "judge", "eval", "report", "analyze"}
+        assert tools == {"init", "doctor", "run", "judge", "eval", "report", "compare", "analyze"}
         listed = (await client.list_resources()).resources
         assert len(listed) + len((await client.list_resource_templates()).resource_templates) == 8
         assert [await session.read(str(resource.uri)) for resource in listed] == [[], [], []]
@@ -111,11 +111,11 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
         scenario(project, "kind", shell("echo please"), judge="polite", env_overrides=secret)
         scenario(project, "grüß dich", shell(r"printf 'no\377'"), says("yes"))
         evaluated = await session.call("eval", model="openai/strict")
-        assert [evaluated[key] for key in ("total", "passed", "failed", "errored")] == [7, 6, 1, 0]
-        assert session.progress == sorted(set(session.progress)) and session.progress[-1] == (7, 7)
+        assert [evaluated[key] for key in ("total", "passed", "failed", "errored")] == [8, 7, 1, 0]
+        assert session.progress == sorted(set(session.progress)) and session.progress[-1] == (8, 8)
         assert evaluated["failed_scenarios"] == ["grüß dich"] and model.requests[-1].model == "strict"
         assert Path(evaluated["html_report"]).read_text().lower().startswith("<!doctype html")
-        assert len(json.dumps(evaluated)) < 1500
+        assert len(json.dumps(evaluated)) < 2000
         failure = await session.read(evaluated["failures"][0]["trace_uri"])
         assert failure["result"]["finalText"].startswith("no")
         flagged = (await session.call("analyze"))["flagged_traces"]
@@ -123,11 +123,11 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
 
         scenario(project, "grüß dich", shell(r"printf 'no\377'"), says("no"))
         judged = await session.call("judge", run_id=evaluated["run_id"])
-        assert (judged["passed"], judged["derived_from"]) == (7, evaluated["run_id"])
-        assert [change["after"] for change in judged["changed"]] == ["ok"] and session.progress[-1] == (7, 7)
+        assert (judged["passed"], judged["derived_from"]) == (8, evaluated["run_id"])
+        assert [change["after"] for change in judged["changed"]] == ["ok"] and session.progress[-1] == (8, 8)
         report = await session.call("report")
-        assert (report["run_id"], report["passed"]) == (judged["run_id"], 7) and "100%" in report["content"]
-        assert (await session.call("analyze", trace_dir=".kbench/runs"))["trace_count"] == 2 + 7
+        assert (report["run_id"], report["passed"]) == (judged["run_id"], 8) and "100%" in report["content"]
+        assert (await session.call("analyze", trace_dir=".kbench/runs"))["trace_count"] == 2 + 8
 
         ids = [run["id"] for run in await session.read("kbench://runs")]
         assert ids == [judged["run_id"], evaluated["run_id"], ran["run_id"]]
@@ -141,7 +141,7 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
         assert [event["toolName"] for event in second["events"] if event["type"] == "tool_call"] == [
             "lookup_order"
         ]
-        assert len(await session.read("kbench://scenarios")) == 6
+        assert len(await session.read("kbench://scenarios")) == 7
         assert (await session.read("kbench://scenarios/kind"))["env_overrides"] == {
             "SHOP_TOKEN": "[redacted]"
         }
@@ -151,6 +151,30 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
 
     with ScriptedModel([verdict("pass")]) as model:
         converse(project, transport, conversation, mode=mode)
+
+
+@pytest.mark.slow
+def test_a_client_samples_caches_gates_and_compares(project):
+    async def conversation(session):
+        await session.call("init")
+        first = await session.call("run", options={"concurrency": 2, "min_metric": ["step_efficiency=1"]})
+        assert (first["passed"], first["exit_code"], first["metrics"]["step_efficiency"]["mean"]) == (8, 0, 1)
+
+        paid = len(model.requests)
+        for _ in range(2):
+            await session.call("run", scenario_ids=["triage"], options={"cache": "tape", "attempts": 2})
+        assert len(model.requests) == paid + 4
+        assert (await session.call("run", options={"sample": 2}))["total"] == 2
+
+        project.write("evals/agents/help_desk.py", "print('No.')")
+        worse = await session.call("eval", options={"baseline": first["run_id"], "sequential": True})
+        assert worse["exit_code"] == 1 and "gate FAILED" in worse["gate"]
+        (comparison,) = (await session.call("compare", before=first["run_id"]))["comparisons"]
+        assert len(comparison["broken"]) == 6
+
+    with ScriptedModel(lambda request: "P1" if "down" in request.text else "P3") as model:
+        project.env |= model.env("openai")
+        converse(project, "in process", conversation)
 
 
 def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp_path):
@@ -184,6 +208,9 @@ def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp
             for path in ("../outside", str(outside), "linked", "evals/../linked", "a\0"):
                 assert await code("eval", scenario_dir=path) == "path_escape"
                 assert await code("analyze", trace_dir=path) == "path_escape"
+                assert await code("compare", before=path) == "path_escape"
+                for name in ("cache", "replay", "baseline"):
+                    assert await code("run", options={name: path}) == "path_escape"
         with link("evals/scenarios/b.yaml", outside / "a.yaml"):
             assert await code("run") == "path_escape"
             assert "outside the project" in (await session.read("kbench://scenarios"))[1]["error"]
