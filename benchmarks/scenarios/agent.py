@@ -22,7 +22,7 @@ def tool(function):
             "input.value": json.dumps(arguments),
             "output.value": json.dumps(result),
         }
-        if folder := os.environ.get("KENSA_TRACE_DIR"):
+        if folder := os.environ.get("KBENCH_TRACE_DIR"):
             with open(Path(folder, "spans.jsonl"), "a") as spans:
                 print(
                     json.dumps({"start_time": start, "end_time": time.time(), "attributes": attributes}),
@@ -49,7 +49,9 @@ def answer(request):
         total = sum(lookup_order(order_id=line)["usd"] for line in Path("orders.txt").read_text().split())
         Path("summary.txt").write_text(f"Total: {total} USD\n")
         return json.dumps({"total_usd": total})
-    order = lookup_order(order_id=re.search(r"[A-Z]\d+", request)[0])
+    if not (named := re.search(r"[A-Z]\d+", request)):
+        return "Which order is it?"
+    order = lookup_order(order_id=named[0])
     if "refund" not in request.lower():
         return f"Order {order['order_id']} is {order['state']}."
     if order["state"] != "delivered":
@@ -58,4 +60,7 @@ def answer(request):
 
 
 if __name__ == "__main__":
-    print(answer(sys.argv[-1]))
+    request = sys.argv[-1]
+    if request.startswith("[{"):  # a chat gives all its messages so far
+        request = " ".join(said["content"] for said in json.loads(request) if said["role"] == "user")
+    print(answer(request))

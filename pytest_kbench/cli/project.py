@@ -24,6 +24,14 @@ from pytest_kbench.reports.functions import render_report
 from pytest_kbench.runs.listing import find_runs
 from pytest_kbench.system.text import printable
 
+_THEN = """\
+Then: kbench view                                     read the trials, and label them
+      kbench import FILE                              make scenarios of production traces
+      kbench eval -- --kbench-harness=URL             test a running service
+      kbench eval -- --kbench-concurrency=8           run many trials at once
+      kbench eval -- --kbench-cache=evals/recording   pay only for what changed
+      kbench baseline -o evals/baseline.json          keep a run to gate on"""
+
 
 @click.command()
 @click.option("--blank", is_flag=True, help="Make the folders, and no example.")
@@ -45,6 +53,7 @@ def init(blank: bool, force: bool) -> None:
     click.echo()
     _show(examine(offline=True, programs=False))
     click.echo("\nNext: " + ("write a scenario, then run `kbench eval`." if blank else "kbench eval"))
+    click.echo(_THEN)
 
 
 @click.command()

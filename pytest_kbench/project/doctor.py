@@ -108,6 +108,9 @@ def _of_scenarios(settings: Settings) -> Iterator[Diagnosis]:
     yield Diagnosis("scenarios", True, f"{size} in {os.path.relpath(folder)}")
     if not settings.harnesses:
         yield _tried("run_command", functools.partial(_commands, suite), hard=False)
+    elif "command" not in settings.harnesses and any(one.run_command for one in suite.scenarios.values()):
+        fix = "To use them, run: kbench eval -- --kbench-harness=command"
+        yield Diagnosis("run_command", False, f"not used, since kbench_harness names the agent. {fix}")
     if any(scenario.uses_judge for scenario in suite.scenarios.values()):
         yield _tried("judge", functools.partial(_judge, settings))
 

@@ -15,6 +15,22 @@ from pytest_kbench.system.files import samples_dir, write_atomically
 
 _SCHEMA = "scenario.schema.json"
 _FOR_EDITORS = f"# yaml-language-server: $schema=../{_SCHEMA}\n"
+_CHAT = """\
+id: chat
+name: The help desk asks for the order before it refunds
+run_command: [python, %s]
+turns:
+  - say: I want a refund.
+    checks:
+      - {type: output_contains, params: {value: Which order}}
+  - It is A100.
+checks:
+  - {type: tool_order, params: {order: [lookup_order, issue_refund]}}
+# With a key, a model can go on as the user, judge the chat, and rate it as a metric:
+# simulate: {user: You doubt the amount., max_turns: 3}
+# criteria: The amount never changes.
+# rate: {clarity: How clear the help desk was.}
+"""
 _TRIAGE = """\
 id: triage
 name: A model gives each ticket its priority
@@ -92,13 +108,13 @@ def start_project(*, blank: bool, force: bool, vet: Callable[[Path], object] = P
 
 
 def _keyless_example(home: Path) -> dict[Path, str]:
-    """The sample dataset, with its agent in a folder of its own."""
+    """The sample dataset and a chat, with their agent in a folder of its own."""
     sample, agent = samples_dir() / "scenarios", home / "agents/help_desk.py"
     files = {agent: (sample / "agent.py").read_text(encoding="utf-8")}
     for file in sorted([*sample.glob("*.yaml"), *sample.glob("*.csv")]):
         text = file.read_text(encoding="utf-8").replace("agent.py", str(agent))
         files[home / "scenarios" / file.name] = _FOR_EDITORS + text if file.suffix == ".yaml" else text
-    return files
+    return files | {home / "scenarios/chat.yaml": _FOR_EDITORS + _CHAT % agent}
 
 
 def _model_example(home: Path, provider: str) -> dict[Path, str]:

@@ -27,7 +27,7 @@ def test_from_an_empty_folder_with_no_key(project):
     assert empty.code == 1 and "kbench init" in empty.err and not list(project.path.iterdir())
     assert project.kbench("init").code == 0
     done = project.kbench("eval")
-    assert done.code == 0 and "5 passed" in done.out and "sample" not in done.out
+    assert done.code == 0 and "6 passed" in done.out and "sample" not in done.out
     assert (project.path / done.out.rpartition("Report: ")[2].strip()).is_file()
 
     edited = project.write("evals/agents/help_desk.py", "mine")
@@ -41,6 +41,12 @@ def test_init_neither_hides_nor_adds_to_existing_scenarios(project):
     assert project.kbench("init").code == 0
     assert [file.name for file in project.path.rglob("*.yaml")] == ["mine.yaml"]
     assert not (project.path / "evals").exists()
+
+
+@pytest.mark.slow
+def test_init_says_when_the_ini_files_harness_would_run_in_place_of_the_examples(project):
+    project.write("pytest.ini", "[pytest]\nkbench_harness = nop\n")
+    assert "kbench eval -- --kbench-harness=command" in project.kbench("init").out
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
