@@ -53,6 +53,8 @@ def test_the_support_agent_replays_with_no_key_and_its_prompts_are_compared(proj
             assert recorded.code == 0
         done = run_as_told(project, "support")
     assert done.code == 0 and "4 passed" in done.out
+    shown = re.search(r"(?s)```text\n(clarity.*?)```", (REPOSITORY / "examples/README.md").read_text())[1]
+    assert shown in done.out
     for prompt, clarity, turns in [("brief", 0.25, [2, 3]), ("explaining", 1, [2, 2])]:
         (run,) = folder.glob(f"prompts/*{prompt}*")
         metrics = [result["metrics"] for result in project.results(run).values()]

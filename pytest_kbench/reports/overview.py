@@ -179,6 +179,9 @@ def comparison_blocks(comparison: Json, most: int) -> list[Block]:
         lines.append(f"{kind} {len(changes)}" + f": {some_of(map(_change, changes), most)}" * bool(changes))
     lines += [f"warning: {warning}" for warning in comparison["warnings"]]
     title = f"{comparison['after']} against {comparison['before']}: {verdict_words(comparison)}"
+    changes = comparison.get("metrics", {}).items()
+    if moved := [f"{name} {change['verdict']}" for name, change in changes if change["verdict"] != "unclear"]:
+        title += f" (pass rate); {some_of(moved)}"
     return [Heading(title), Lines(lines)]
 
 

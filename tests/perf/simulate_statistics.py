@@ -1,6 +1,6 @@
-"""How often the baseline gate is wrong, and the intervals right: the table in docs/statistics.md.
+"""How often the baseline gate is wrong, and the intervals right: the tables in docs/figures.md.
 
-python tests/perf/simulate_statistics.py [RUNS]
+python tests/perf/simulate_statistics.py [RUNS] [rates|metrics]
 """
 
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.support.worlds import WORLDS, simulate
+from tests.support.worlds import METRICS, WORLDS, simulate, simulate_metric
 
 MOST_FALSE_ALARMS = 0.05
 LEAST_COVERAGE = 0.93
@@ -28,14 +28,29 @@ def row(size, attempts, runs):
     return alarms <= MOST_FALSE_ALARMS and min(rate, difference) >= LEAST_COVERAGE
 
 
-def main(runs):
+def rates(runs):
     print(
         "| Instances | Attempts | False alarms | Rate covered | Difference covered | −5 caught | −10 caught |"
     )
     print("| ---: | ---: | ---: | ---: | ---: | ---: | ---: |")
     sound = [row(size, attempts, runs) for size in (20, 100, 500) for attempts in ((1, 1), (4, 4), (4, 1))]
-    return 0 if all(sound) else 1
+    return all(sound)
+
+
+def metrics(runs):
+    """Each cell: the mean covered, the difference covered, and false alarms. A fifth of the runs will do."""
+    shapes, sound = ((5, 1), (5, 4), (20, 1), (20, 4), (100, 1)), True
+    print(f"| Metric | {' | '.join(f'{size} × {attempts}' for size, attempts in shapes)} |")
+    print("| --- |" + " ---: |" * len(shapes))
+    for metric in METRICS:
+        found = [simulate_metric(metric, *shape, runs=runs // 5) for shape in shapes]
+        cells = [" / ".join(f"{100 * f[key]:.0f}" for key in ("mean", "difference", "alarm")) for f in found]
+        print(f"| {metric} | {' | '.join(cells)} |", flush=True)
+        sound &= min(found[-1]["mean"], found[-1]["difference"]) >= LEAST_COVERAGE
+    return sound
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 10_000))
+    count = int(sys.argv[1]) if sys.argv[1:] else 10_000
+    passed = [table(count) for table in (rates, metrics) if sys.argv[2:] in ([], [table.__name__])]
+    sys.exit(not (passed and all(passed)))

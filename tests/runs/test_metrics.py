@@ -110,6 +110,7 @@ def test_a_baseline_file_gives_the_same_paired_difference_as_its_run(tmp_path):
         }
         assert comparison["costUsd"] == pytest.approx({"before": 0.01, "after": 0.02})
     assert "35 → 36.5 on 6 instances (1 more lack it in a run): higher" in text([before, after])
+    assert "no clear difference (pass rate); m higher" in text([before, after])
     assert "m: unchanged at 40 on 7 instances" in text([before, before])
 
 

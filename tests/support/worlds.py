@@ -103,11 +103,11 @@ def _true_mean(metric, shift):
 def simulate_metric(metric, size, attempts, *, runs):
     """The share of runs whose intervals cover the truth, and in which an unchanged agent seems changed.
 
-    A run with no interval claims nothing, and is counted under `none` alone.
+    A run with no interval claims nothing, and is left out of that share.
     """
     chance, value = random.Random(f"{metric} {size} {attempts}"), METRICS[metric]
     truth, gain = _true_mean(metric, 0), _true_mean(metric, 0.5) - _true_mean(metric, 0)
-    seen = {"mean": [], "difference": [], "alarm": [], "none": []}
+    seen = {"mean": [], "difference": [], "alarm": []}
     for _ in range(runs):
         levels = [chance.gauss(0, 1) for _ in range(size)]
         first, again, better = (
@@ -121,6 +121,5 @@ def simulate_metric(metric, size, attempts, *, runs):
         intervals = {"mean": means.mean_interval(first), "difference": means.change_interval(rise)}
         for (name, interval), true in zip(intervals.items(), (truth, gain), strict=True):
             seen[name] += [interval[0] <= true <= interval[1]] if interval else []
-        seen["none"].append(not intervals["mean"])
         seen["alarm"].append(means.change_p_value(noise) <= 0.05)
     return {name: means.mean(each) for name, each in seen.items()}
