@@ -32,11 +32,12 @@ from pytest_kbench.gateway.otlp.spans import (
 from pytest_kbench.providers.wires.shapes import MALFORMED, Message
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import ToolCall
-from pytest_kbench.system.secrets import MASK, Redactor
+from pytest_kbench.system.secrets import MASK, Redactor, secrets_in_prose
 
 LARGEST_RECORD = 16 * 2**20
 """Characters of one span or chat."""
 _MOST_CALLS = 50
+_MOST_SECRETS = 200
 _CHUNK = 2**20
 _NESTS = ("resourceSpans", "scopeSpans", "spans")
 _NO_REQUEST = "with no recorded request: most instrumentors record content only when asked to"
@@ -65,6 +66,15 @@ class RecordedCase:
         return hashlib.sha256(json.dumps(said).encode()).hexdigest()[:12]
 
 
+class _Unusable(Exception):
+    """Its message follows "left out 3"."""
+
+
+class _TooLarge(_Unusable):
+    def __str__(self) -> str:
+        return f"as larger than the limit of {LARGEST_RECORD >> 20} MiB"
+
+
 class Omissions:
     """What was left out: how often for each reason, and the first few places."""
 
@@ -87,6 +97,7 @@ def recorded_cases(files: Sequence[Path], omissions: Omissions) -> Iterator[Reco
     """Distinct and masked: the failed ones first, each group in a fixed random order."""
     redactor = Redactor()
     redactor.add_environment(os.environ)
+    redactor = redactor.for_work()
     try:
         # A trace's spans may lie anywhere, so they wait in a database that is on disk and has no name.
         with contextlib.closing(sqlite3.connect("")) as spool:
@@ -94,10 +105,12 @@ def recorded_cases(files: Sequence[Path], omissions: Omissions) -> Iterator[Reco
             spool.execute("CREATE TABLE cases (digest PRIMARY KEY, failed, worth, body)")
             chats = (case for file in files for case in _read(file, spool, omissions))
             for case in itertools.chain(chats, _traces(spool)):
-                if problem := _problem(case):
-                    omissions.add(problem, redactor.text(case.source))
-                else:
-                    _keep(_masked(case, redactor), spool, omissions)
+                try:
+                    _keep(_usable(case, redactor), spool, omissions)
+                except _Unusable as problem:
+                    omissions.add(str(problem), case.source)
+                except RecursionError:
+                    omissions.add("as nested too deeply", case.source)
             if not spool.execute("SELECT 1 FROM cases").fetchone():
                 found = "".join(f"\nleft out {line}" for line in omissions.lines())
                 raise UsageError(
@@ -111,20 +124,21 @@ def recorded_cases(files: Sequence[Path], omissions: Omissions) -> Iterator[Reco
         ) from error
 
 
-def _problem(case: RecordedCase) -> str | None:
-    said = "".join([case.input, *(message["content"] for message in case.history)])
+def _usable(case: RecordedCase, known: Redactor) -> RecordedCase:
+    """Masked: a secret that shows itself in one text is masked in all."""
+    said = "\n".join([case.input, *(message["content"] for message in case.history)])
     if not case.input:
-        return _NO_REQUEST if case.model_calls else "with no model call"
+        raise _Unusable(_NO_REQUEST if case.model_calls else "with no model call")
     if ATTACHMENT in said:
-        return "with an image or a file, which a scenario cannot hold"
-    return "with bytes that are not UTF-8" if re.search("[\ud800-\udfff]", said) else None
-
-
-def _masked(case: RecordedCase, known: Redactor) -> RecordedCase:
-    """A secret that shows itself in one text is masked in all."""
-    texts = [case.input, case.answer, *(message["content"] for message in case.history)]
-    redactor = known.for_work().copy()
-    redactor.add_found_in("\n".join([*texts, *(json.dumps(call.arguments) for call in case.calls)]))
+        raise _Unusable("with an image or a file, which a scenario cannot hold")
+    if re.search("[\ud800-\udfff]", said):
+        raise _Unusable("with bytes that are not UTF-8")
+    secrets = secrets_in_prose("\n".join([said, case.answer, *(json.dumps(c.arguments) for c in case.calls)]))
+    if len(secrets) > _MOST_SECRETS:
+        raise _Unusable(f"with more than {_MOST_SECRETS} secrets")
+    redactor = known.copy()
+    for secret in secrets:
+        redactor.add(secret)
     return dataclasses.replace(
         case,
         **redactor.value({"source": case.source, "input": case.input, "history": case.history}),
@@ -158,7 +172,7 @@ def _read(file: Path, spool: sqlite3.Connection, omissions: Omissions) -> Iterat
             text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")
             for line, value in _JsonStream(text).records():
                 place = f"{file.name}:{line}"
-                if isinstance(value, _Unreadable):
+                if isinstance(value, _Unusable):
                     omissions.add(str(value), place)
                     continue
                 for record in _leaves(value):
@@ -174,13 +188,15 @@ def _read(file: Path, spool: sqlite3.Connection, omissions: Omissions) -> Iterat
 
 def _leaves(value: Any) -> Iterator[Any]:
     """The spans and chats in a value."""
-    if isinstance(value, dict) and (nest := next((key for key in _NESTS if key in value), None)):
-        yield from _leaves(value[nest] or [])
-    elif isinstance(value, list) and not (value and isinstance(value[0], dict) and "role" in value[0]):
-        for item in value:
-            yield from [item] if isinstance(item, list) else _leaves(item)
-    else:
-        yield value
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict) and (nest := next((key for key in _NESTS if key in value), None)):
+            waiting.append(value[nest] or [])
+        elif isinstance(value, list) and not (value and isinstance(value[0], dict) and "role" in value[0]):
+            waiting += reversed(value)
+        else:
+            yield value
 
 
 def _take(record: Any, place: str, spool: sqlite3.Connection) -> Iterator[RecordedCase]:
@@ -276,15 +292,6 @@ def _joined(trace: str, steps: Iterable[_Step]) -> RecordedCase:
     return whole
 
 
-class _Unreadable(Exception):
-    pass
-
-
-class _TooLarge(_Unreadable):
-    def __str__(self) -> str:
-        return f"as larger than the limit of {LARGEST_RECORD >> 20} MiB"
-
-
 class _JsonStream:
     """JSON values that follow one another, on one line each or on many."""
 
@@ -299,11 +306,11 @@ class _JsonStream:
         self._line = 1
 
     def records(self) -> Iterator[tuple[int, Any]]:
-        """Each with its line. One that cannot be read comes as an `_Unreadable`, and the next ones still do."""
+        """Each with its line. One that cannot be read comes as an `_Unusable`, and the next ones still do."""
         while self._seek(self._NOT_BLANK):
             try:
                 yield from self._parts()
-            except _Unreadable as problem:
+            except _Unusable as problem:
                 yield self._line, problem
                 self._move(min(self._at + 1, len(self._text)))
                 self._seek(self._NEXT_RECORD)
@@ -321,13 +328,13 @@ class _JsonStream:
         is_nest = opening == "["
         while (sign := self._seek(self._NOT_BLANK)) not in ("]", "}"):
             if not sign:
-                raise _Unreadable("as cut short")
+                raise _Unusable("as cut short")
             if opening == "[":
                 yield from self._parts(depth + 1)
                 continue
             key = self._value()
             if self._seek(self._NOT_BLANK) != ":":
-                raise _Unreadable("as not JSON")
+                raise _Unusable("as not JSON")
             self._move(self._at + 1)
             self._seek(self._NOT_BLANK)
             if key in _NESTS:
@@ -346,11 +353,11 @@ class _JsonStream:
             except (ValueError, RecursionError) as error:
                 near_end = len(self._text) - getattr(error, "pos", 0) < 16
                 if not (near_end or str(error).startswith("Unterminated string")):
-                    raise _Unreadable("as not JSON") from None
+                    raise _Unusable("as not JSON") from None
                 if len(self._text) - self._at > LARGEST_RECORD:
                     raise _TooLarge from None
                 if not self._read_on():
-                    raise _Unreadable("as not JSON") from None
+                    raise _Unusable("as not JSON") from None
             else:
                 if end < len(self._text) or not self._read_on():  # a number may go on
                     self._move(end)

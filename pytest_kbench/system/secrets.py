@@ -81,6 +81,11 @@ def secrets_in(variables: Mapping[str, str], *, guess: bool = True) -> Iterator[
                     yield from _secrets_in_text(value, guess)
 
 
+def secrets_in_prose(text: str) -> set[str]:
+    """By their form, or by the name in front of them."""
+    return {*_PRIVATE_KEY.findall(text), *_secrets_in_text(_PRIVATE_KEY.sub("", text), guess=False)}
+
+
 def _secrets_in_text(text: str, guess: bool) -> Iterator[str]:
     if "PRIVATE KEY-----" in text:
         yield text
@@ -135,14 +140,6 @@ class Redactor:
 
     def add_environment(self, variables: Mapping[str, str]) -> None:
         for secret in secrets_in(variables):
-            self.add(secret)
-
-    def add_found_in(self, text: str) -> None:
-        """Add what looks like a secret in any text, by its form or by the name in front of it."""
-        for secret in (
-            *_PRIVATE_KEY.findall(text),
-            *_secrets_in_text(_PRIVATE_KEY.sub("", text), guess=False),
-        ):
             self.add(secret)
 
     def for_work(self) -> "Redactor":

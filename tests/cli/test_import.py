@@ -244,12 +244,13 @@ def test_reading_in_small_pieces_finds_the_same(tmp_path, monkeypatch, seed):
         (b"[" * 100_000, (), "not JSON"),
         (gzip.compress(b"{}" * 9999)[:-20], (), "damaged end"),
         (b'{"resourceSpans": 3}\n{"spanId": "1", "attributes": 4}\n7', (), "3 as neither a span nor a chat"),
+        (lines(chat(" ".join(f"token={n:08}" for n in range(9999)))).encode(), (), "more than 200 secrets"),
         (lines(chat("a")).encode(), ("gone",), "cannot read gone"),
         (lines(chat("a")).encode(), ("--judge=answer",), "--judge: there is no answer.yaml"),
         (lines(chat("a")).encode(), ("--run-command=sh -c",), "would be run as a program"),
         (lines(chat("a")).encode(), ("--scenario-dir=log",), "log is a file"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_input(project, content, args, message):
     project.write("log", content)

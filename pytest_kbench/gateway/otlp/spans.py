@@ -368,13 +368,17 @@ def _call(fields: Attributes) -> ToolCall:
 
 def _listed(attributes: Attributes, key: str) -> list[Attributes]:
     """The list at `key`, whether it is given whole, as JSON, or spread over `key.0.name` attributes."""
-    if isinstance(whole := _parsed(attributes.get(key)), list):
+    whole, prefix = attributes.get(key), f"{key}."
+    if isinstance(whole, str) and whole.lstrip().startswith("["):
+        whole = _parsed(whole)
+    if isinstance(whole, list):
         return [_flat(item) for item in whole]
     items: dict[int, dict[str, Any]] = {}
     for name, value in attributes.items():
-        index, _, rest = name.removeprefix(f"{key}.").partition(".")
-        if name.startswith(f"{key}.") and re.fullmatch(r"[0-9]{1,9}", index):
-            items.setdefault(int(index), {})[rest] = value
+        if name.startswith(prefix):
+            index, _, rest = name.removeprefix(prefix).partition(".")
+            if re.fullmatch(r"[0-9]{1,9}", index):
+                items.setdefault(int(index), {})[rest] = value
     return [item for _, item in sorted(items.items())]
 
 
