@@ -5,20 +5,23 @@ import dataclasses
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_kbench.harbor.task_toml import TaskToml, read_text, read_toml, unknown_keys
+from pytest_kbench.harbor.task_toml import StepTable, TaskToml, read_text, read_toml, unknown_keys
 from pytest_kbench.records.errors import TrialError, UsageError, choices
-from pytest_kbench.records.sandbox import Image, SandboxSpec
+from pytest_kbench.records.harness import McpServer
+from pytest_kbench.records.sandbox import MAIN, Image, SandboxSpec
 from pytest_kbench.records.settings import Settings
 
 COMPOSE = "Docker Compose"
 SEPARATE = "a separate verifier environment"
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
-_TASK_PARTS = ("instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
+_TEST = "tests/test.sh"
+_TASK_PARTS = ("instruction.md", _TEST, "solution/solve.sh", "environment/Dockerfile")
 _CANARY = re.compile(r"(?i)\A(?:[ \t]*(?:#.*canary.*|<!--.*canary.*-->[ \t]*)(?:\n|\Z))*(?:[ \t]*\n)*")
 
 
@@ -29,51 +32,118 @@ class HarborTask:
     config: TaskToml
     instruction: str
     """Without the canary lines. Empty for a task with steps."""
-    dockerfile: Path | None
-    unsupported: tuple[str, ...]
-    """What it asks for that only Harbor's own runner does."""
+    context: Path
+    """The folder that defines its environment."""
     ignored_keys: tuple[str, ...]
     """The unknown keys of a published task, which its user cannot correct."""
-    tests_in_image: bool = False
-    """True of a `separate_verifier` with an image of its own."""
+    steps: tuple["HarborTask", ...] = ()
+    step: StepTable | None = None
+    """Set in each of `steps`, whose `config` has what it inherits."""
+
+    @property
+    def parts(self) -> tuple["HarborTask", ...]:
+        """Its steps, or else itself."""
+        return self.steps or (self,)
+
+    @property
+    def dockerfile(self) -> Path | None:
+        return _first_file(self.context, ["Dockerfile"])
+
+    @property
+    def compose_file(self) -> Path | None:
+        return _first_file(self.context, _COMPOSE_FILES)
+
+    @property
+    def tests_in_image(self) -> bool:
+        """True of a `separate_verifier` with an image of its own."""
+        return self.context.name == "tests"
+
+    @property
+    def own_folder(self) -> Path:
+        return self.folder / "steps" / self.step.name if self.step else self.folder
+
+    @property
+    def solution(self) -> Path | None:
+        own = self.own_folder / "solution"
+        return _first_file(own if own.is_dir() else self.folder / "solution", ["solve.sh"])
+
+    @property
+    def test_script(self) -> Path | None:
+        return _first_file(self.own_folder, [_TEST]) or _first_file(self.folder, [_TEST])
+
+    @property
+    def test_folders(self) -> list[Path]:
+        """A step's tests lie over the task's."""
+        folders = dict.fromkeys(place / "tests" for place in (self.folder, self.own_folder))
+        return [folder for folder in folders if folder.is_dir()]
+
+    @property
+    def unsupported(self) -> tuple[str, ...]:
+        """What it asks for that only Harbor's own runner does."""
+        configs = [part.config for part in self.parts]
+        places = [self.config.environment, *filter(None, (one.verifier.environment for one in configs))]
+        networks = [{one.phase_network(one.agent) for one in configs}]
+        networks.append({one.phase_network(one.verifier) for one in configs if not one.verifier.is_separate})
+        features = {
+            "GPUs": any(each.gpus for each in places),
+            "a TPU": any(each.tpu for each in places),
+            "Windows": any(each.os == "windows" for each in places),
+            "a verifier without tests/test.sh": any(
+                part.config.verifier.is_separate and not part.test_script for part in self.parts
+            ),
+            "a network policy that changes between steps": max(map(len, networks)) > 1,
+            f"keys of a newer schema ({', '.join(self.ignored_keys)})": self.ignored_keys
+            and self.config.is_newer,
+        }
+        return tuple(feature for feature, asked in features.items() if asked)
+
+    @property
+    def other_services(self) -> set[str]:
+        """Those that its artifacts and collect commands name."""
+        artifacts = {artifact.service for part in self.parts for artifact in part.config.artifacts}
+        hooks = {hook.service for part in self.parts for hook in part.config.verifier.collect}
+        return (artifacts | hooks) - {MAIN}
 
     def separate_verifier(self) -> "HarborTask | None":
         """The task with its verifier's environment in place of the agent's, if they are two."""
         if not self.config.verifier.is_separate:
             return None
-        own, dockerfile = self.config.verifier.environment, self.folder / "tests" / "Dockerfile"
-        if own and own.docker_image:
-            image, built_from = own.docker_image, None
-        elif dockerfile.is_file():
-            image, built_from = None, dockerfile
-        else:
-            image, built_from = self.config.environment.docker_image, self.dockerfile
+        own = self.config.verifier.environment
+        image, context = self.config.environment.docker_image, self.context
+        # A step's own Dockerfile beats an image that the step only inherits.
+        inherited = self.step and not self.step.verifier.environment
+        for place in (self.folder, self.own_folder):
+            if own and own.docker_image and not (inherited and place != self.folder):
+                image, context = own.docker_image, place / "tests"
+            elif _first_file(place / "tests", ["Dockerfile", *_COMPOSE_FILES]):
+                image, context = None, place / "tests"
         environment = (own or self.config.environment).model_copy(update={"docker_image": image})
         return dataclasses.replace(
-            self,
-            config=self.config.model_copy(update={"environment": environment}),
-            dockerfile=built_from,
-            tests_in_image=bool(own and own.docker_image) or built_from == dockerfile,
+            self, config=self.config.model_copy(update={"environment": environment}), context=context
         )
 
     def sandbox_spec(self, settings: Settings) -> SandboxSpec:
         """Image, workdir, limits and networks. Variables are left out: see `expand_variables`."""
         environment = self.config.environment
-        context = self.folder / ("tests" if self.tests_in_image else "environment")
+        phases = min((part.config for part in self.parts), key=lambda one: one.verifier.is_separate)
         return SandboxSpec(
             image=Image(
                 name=environment.docker_image,
-                context=None if environment.docker_image else context,
+                context=None if environment.docker_image else self.context,
                 timeout_s=settings.scaled(environment.build_timeout_sec),
             ),
             workdir=environment.workdir,
-            agent_network=self.config.phase_network(self.config.agent),
-            grader_network=self.config.phase_network(self.config.verifier),
+            agent_network=phases.phase_network(phases.agent),
+            grader_network=phases.phase_network(phases.verifier),
             cpus=environment.cpus,
             memory_mb=environment.memory_mb,
             storage_mb=environment.storage_mb,
             task_dir=self.folder,
         )
+
+
+def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
+    return next((folder / name for name in names if os.path.isfile(f"{folder}/{name}")), None)
 
 
 def task_folders(path: Path) -> list[Path]:
@@ -100,30 +170,39 @@ def read_task(folder: Path, *, name: str | None = None, published: bool = False)
         raise UsageError(f"{folder} has no task.toml. Add one (it may be empty), or move the folder away.")
     config = read_toml(file)
     unknown = dict(unknown_keys(config))
-    unsupported = _unsupported(folder, config)
-    if unknown and config.is_newer:
-        unsupported.append(f"keys of a newer schema ({', '.join(unknown)})")
-    elif unknown and not published:
+    if unknown and not (published or config.is_newer):
         key, known = next(iter(unknown.items()))
         advice = choices(key.rpartition(".")[2], known, most=20)
         raise UsageError(f"{file}: unknown key {key!r}. {advice} Keys of your own go under [metadata].")
-    dockerfile = folder / "environment" / "Dockerfile"
     task = HarborTask(
         name=name or config.task.name or folder.name,
         folder=folder,
         config=config,
         instruction="" if config.steps else _instruction(folder / "instruction.md"),
-        dockerfile=dockerfile if dockerfile.is_file() else None,
-        unsupported=tuple(unsupported),
+        context=folder / "environment",
         ignored_keys=tuple(unknown),
     )
-    if set(unsupported) <= {COMPOSE} and not (folder / "tests" / "test.sh").is_file():
-        raise UsageError(f"{folder} has no tests/test.sh, the script that writes the reward.")
-    if not (unsupported or task.dockerfile or config.environment.docker_image):
+    if config.steps:
+        task = dataclasses.replace(task, steps=tuple(_step(task, step) for step in config.steps))
+    if task.unsupported:
+        return task
+    for part in task.parts:
+        if not part.test_script:
+            raise UsageError(f"{part.own_folder} has no {_TEST}, the script that writes the reward.")
+    if not (config.environment.docker_image or task.dockerfile or task.compose_file):
         raise UsageError(
             f"{folder} has no environment. Add environment/Dockerfile, or set environment.docker_image in task.toml."
         )
+    if (others := task.other_services) and not task.compose_file:
+        raise UsageError(
+            f"{file} names the service {min(others)!r}. Define it in environment/{_COMPOSE_FILES[0]}."
+        )
     return task
+
+
+def _step(task: HarborTask, step: StepTable) -> HarborTask:
+    instruction = _instruction(task.folder / "steps" / step.name / "instruction.md")
+    return dataclasses.replace(task, config=task.config.during(step), instruction=instruction, step=step)
 
 
 def _is_task(folder: Path) -> bool:
@@ -137,33 +216,12 @@ def _instruction(file: Path) -> str:
     return instruction
 
 
-def _unsupported(folder: Path, config: TaskToml) -> list[str]:
-    environment, verifier = config.environment, config.verifier
-    both = (environment, verifier.environment or environment)
-    features = {
-        COMPOSE: any(os.path.exists(f"{folder}/environment/{name}") for name in _COMPOSE_FILES),
-        "steps": config.steps,
-        "GPUs": any(each.gpus for each in both),
-        "a TPU": any(each.tpu for each in both),
-        "Windows": any(each.os == "windows" for each in both),
-        "MCP servers": environment.mcp_servers,
-        "a skills folder": environment.skills_dir,
-        "a verifier with Compose or without tests/test.sh": verifier.is_separate
-        and (
-            any(os.path.exists(f"{folder}/tests/{name}") for name in _COMPOSE_FILES)
-            or not os.path.exists(f"{folder}/tests/test.sh")
-        ),
-        "collect commands": verifier.collect,
-        "artifacts of another service": any(a.service not in (None, "main") for a in config.artifacts),
-    }
-    return [feature for feature, asked in features.items() if asked]
-
-
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _IGNORE_FILE = ".harborignore"
 _HOST_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+_VARIABLE_IN_TEXT = re.compile(r"\$\{[^}]+\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,15 +235,19 @@ class ScriptFolder:
     """What the script's first line names. Starting it this way needs no execute bit."""
 
 
-def script_folder(script: Path, scratch: Callable[[], Path]) -> ScriptFolder:
-    """The folder of `script`, less what `.harborignore` names, with links inside the task followed.
+def script_folder(
+    script: Path, scratch: Callable[[], Path], *, task: Path | None = None, layers: Sequence[Path] = ()
+) -> ScriptFolder:
+    """The folder of `script`, less what `.harborignore` names, with links inside the `task` followed.
 
-    It is copied below `scratch()` only if it differs from the folder on disk.
+    `layers` are several folders in its place, each over the one before. It is copied below `scratch()` only
+    if it differs from the folder on disk.
     """
     folder = script.parent
-    entries = list(_entries(folder, folder.parent.resolve(), ()))
-    kept = [path for path, is_kept in entries if is_kept]
-    if script not in kept:
+    root = (task or folder.parent).resolve()
+    entries = [(layer, *entry) for layer in layers or [folder] for entry in _entries(layer, root, ())]
+    kept = {path.relative_to(layer): path for layer, path, is_kept in entries if is_kept}
+    if script not in kept.values():
         raise broken_task(f"{script} is left out by {_IGNORE_FILE}, and the task needs it")
     saved = script.read_bytes()
     text = saved.removeprefix(codecs.BOM_UTF8)
@@ -193,11 +255,12 @@ def script_folder(script: Path, scratch: Callable[[], Path]) -> ScriptFolder:
     if first_line.endswith(b"\r"):
         text = text.replace(b"\r\n", b"\n")
     ready = folder
-    if text != saved or len(kept) < len(entries) or any(map(os.path.islink, (folder, *kept))):
-        ready = scratch() / folder.name
+    has_links = any(map(os.path.islink, (folder, *kept.values())))
+    if text != saved or len(kept) < len(entries) or len(layers) > 1 or has_links:
+        ready = Path(tempfile.mkdtemp(dir=scratch()), folder.name)
         ready.mkdir()
-        for path in kept:
-            copy = ready / path.relative_to(folder)
+        for name, path in kept.items():
+            copy = ready / name
             if path.is_dir():
                 copy.mkdir()
             else:
@@ -205,7 +268,7 @@ def script_folder(script: Path, scratch: Callable[[], Path]) -> ScriptFolder:
         (ready / script.name).unlink()
         (ready / script.name).write_bytes(text)
     words = os.fsdecode(first_line[2:]).strip().split(maxsplit=1) if first_line.startswith(b"#!") else []
-    files = tuple(str(path.relative_to(folder)) for path in kept if not path.is_dir())
+    files = tuple(str(name) for name, path in kept.items() if not path.is_dir())
     return ScriptFolder(ready, files, tuple(words) or ("bash",))
 
 
@@ -225,6 +288,27 @@ def expand_variables(variables: Mapping[str, str], add_secret: Callable[[str], N
             message = f"task.toml takes {key} from the variable {name}, which is not set. Export {name}."
             raise TrialError(message, kind="missing_variable")
     return expanded
+
+
+def mcp_servers(config: TaskToml, add_secret: Callable[[str], None]) -> list[McpServer]:
+    """A header may have a variable anywhere in its value, as in `Bearer ${TOKEN}`."""
+
+    def filled(header: str, value: str) -> str:
+        return _VARIABLE_IN_TEXT.sub(
+            lambda found: expand_variables({header: found[0]}, add_secret)[header], value
+        )
+
+    return [
+        McpServer(
+            name=server.name,
+            transport=server.transport,
+            command=server.command,
+            args=server.args,
+            url=server.url,
+            headers={header: filled(header, value) for header, value in server.headers.items()},
+        )
+        for server in {server.name: server for server in config.environment.mcp_servers}.values()
+    ]
 
 
 def _entries(

@@ -17,7 +17,9 @@ from pydantic import (
 )
 
 from pytest_kbench.records.errors import UsageError, field_problems
-from pytest_kbench.records.sandbox import OFFLINE, PUBLIC, Network
+from pytest_kbench.records.harness import McpTransport
+from pytest_kbench.records.sandbox import MAIN, OFFLINE, PUBLIC, Network
+from pytest_kbench.system.text import shortened
 
 NEWEST_SCHEMA = (1, 4)
 LARGEST_TEXT = 2**20
@@ -47,6 +49,20 @@ def _usable_variables(variables: dict[str, str]) -> dict[str, str]:
 
 def _as_table(artifact: object) -> object:
     return {"source": artifact} if isinstance(artifact, str) else artifact
+
+
+def _as_transport(value: object) -> object:
+    return "streamable-http" if _folded(value) == "http" else _folded(value)
+
+
+def _as_thresholds(value: object) -> object:
+    return value if isinstance(value, dict) else {"reward": value}
+
+
+def _one_folder(name: str) -> str:
+    if not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 255:
+        raise ValueError("must be the name of a folder in steps/")
+    return name
 
 
 _Seconds = Annotated[float, Field(gt=0, le=10**7), BeforeValidator(_not_boolean)]
@@ -98,6 +114,21 @@ class Healthcheck(_TomlTable):
     start_interval_sec: _Pause = 5
 
 
+class McpServerTable(_TomlTable):
+    name: Annotated[str, Field(min_length=1)]
+    transport: Annotated[McpTransport, BeforeValidator(_as_transport)] = "sse"
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")] = ""
+    command: str = ""
+    args: tuple[str, ...] = ()
+    headers: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if not getattr(self, key := "command" if self.transport == "stdio" else "url"):
+            raise ValueError(f'transport = "{self.transport}" needs a {key}')
+        return self
+
+
 class EnvironmentTable(_Networked):
     build_timeout_sec: _Seconds = 600
     docker_image: Annotated[str, Field(pattern=r"^\w\S*$")] | None = None
@@ -112,7 +143,7 @@ class EnvironmentTable(_Networked):
     workdir: str | None = None
     env: _EnvTable = Field(default_factory=dict)
     skills_dir: str | None = None
-    mcp_servers: tuple[dict[str, Any], ...] = ()
+    mcp_servers: tuple[McpServerTable, ...] = ()
     healthcheck: Healthcheck | None = None
 
     @model_validator(mode="before")
@@ -139,13 +170,20 @@ class EnvironmentTable(_Networked):
         return self
 
 
+class CollectTable(_TomlTable):
+    command: str
+    service: str = MAIN
+    timeout_sec: _Seconds = 60
+    user: str | None = None
+
+
 class VerifierTable(_Networked):
     timeout_sec: _Seconds = 600
     user: str | None = None
     env: _EnvTable = Field(default_factory=dict)
     environment_mode: Literal["shared", "separate"] | None = None
     environment: EnvironmentTable | None = None
-    collect: tuple[dict[str, Any], ...] = ()
+    collect: tuple[CollectTable, ...] = ()
 
     @property
     def is_separate(self) -> bool:
@@ -160,13 +198,25 @@ class Artifact(_TomlTable):
     source: Annotated[str, Field(min_length=1)]
     destination: str | None = None
     exclude: tuple[str, ...] = ()
-    service: str | None = None
+    service: str = MAIN
 
     @model_validator(mode="after")
     def _stays_in_place(self) -> Self:
         if ".." in f"{self.source}/{self.destination}".split("/"):
             raise ValueError("source and destination must not contain '..'")
         return self
+
+
+_Artifacts = tuple[Annotated[Artifact, BeforeValidator(_as_table)], ...]
+
+
+class StepTable(_TomlTable):
+    name: Annotated[str, AfterValidator(_one_folder)]
+    agent: AgentTable = Field(default_factory=AgentTable.model_construct)
+    verifier: VerifierTable = Field(default_factory=VerifierTable.model_construct)
+    min_reward: Annotated[dict[str, float], BeforeValidator(_as_thresholds)] = Field(default_factory=dict)
+    healthcheck: Healthcheck | None = None
+    artifacts: _Artifacts = ()
 
 
 class TaskToml(_TomlTable):
@@ -179,9 +229,38 @@ class TaskToml(_TomlTable):
     environment: EnvironmentTable = Field(default_factory=EnvironmentTable.model_construct)
     solution: SolutionTable = Field(default_factory=SolutionTable.model_construct)
     source: str | None = None
-    artifacts: tuple[Annotated[Artifact, BeforeValidator(_as_table)], ...] = ()
-    steps: tuple[dict[str, Any], ...] = ()
-    multi_step_reward_strategy: str | None = None
+    artifacts: _Artifacts = ()
+    steps: tuple[StepTable, ...] = ()
+    multi_step_reward_strategy: Annotated[Literal["mean", "final"], BeforeValidator(_folded)] = "mean"
+
+    @model_validator(mode="after")
+    def _steps_differ(self) -> Self:
+        if len({step.name.casefold() for step in self.steps}) < len(self.steps):
+            raise ValueError("two steps have the same name. Rename one")
+        return self
+
+    def during(self, step: StepTable) -> "TaskToml":
+        """As a task of one step. Like Harbor, it takes the verifier's time limit from the step alone."""
+
+        def merged(whole: _Networked, own: _Networked, **more: Any) -> _Networked:
+            given = own.model_fields_set | ({"allowed_hosts"} if own.network_mode else set())
+            return whole.model_copy(update={key: getattr(own, key) for key in given} | more)
+
+        whole, own = self.verifier, step.verifier
+        is_separate = own.is_separate if own.environment_mode or own.environment else whole.is_separate
+        verifier = merged(
+            whole,
+            own,
+            timeout_sec=own.timeout_sec,
+            env=whole.env | own.env,
+            collect=whole.collect + own.collect,
+            environment_mode="separate" if is_separate else "shared",
+            environment=(own.environment or whole.environment) if is_separate else None,
+        )
+        agent, artifacts = merged(self.agent, step.agent), self.artifacts + step.artifacts
+        return self.model_copy(
+            update={"agent": agent, "verifier": verifier, "artifacts": artifacts, "steps": ()}
+        )
 
     @property
     def is_newer(self) -> bool:
@@ -214,20 +293,16 @@ def read_toml(file: Path) -> TaskToml:
     try:
         return TaskToml.model_validate(tomllib.loads(text))
     except ValidationError as error:
-        raise UsageError(f"{file}: {_short(field_problems(error), 2000)}.") from error
+        raise UsageError(f"{file}: {shortened(field_problems(error), 2000)}.") from error
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is not valid TOML: {_short(str(error), 300)}.") from error
-
-
-def _short(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
+        raise UsageError(f"{file} is not valid TOML: {shortened(str(error), 300)}.") from error
 
 
 def unknown_keys(table: BaseModel, prefix: str = "") -> Iterator[tuple[str, Iterable[str]]]:
     """Each key that Harbor would ignore, with those that its table may have."""
     known = type(table).model_fields
     for key in table.model_extra or ():
-        yield prefix + _short(key, 80), known
+        yield prefix + shortened(key, 80), known
     for name in known:
         value = getattr(table, name)
         for inner in value if isinstance(value, tuple) else (value,):

@@ -9,15 +9,17 @@ from pydantic import Field
 
 import pytest_kbench
 from pytest_kbench.harnesses.git_changes import GitChanges
+from pytest_kbench.harnesses.task_tools import McpTools, skills_prompt
 from pytest_kbench.providers.access import WireName
 from pytest_kbench.providers.client import Completion, complete
 from pytest_kbench.providers.wires.shapes import NATIVE, given, up_to_first_call
 from pytest_kbench.records.errors import TrialError
-from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Task, Turn
+from pytest_kbench.records.harness import MCP_TRANSPORTS, Context, Harness, HarnessInfo, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall, TraceEvent, Usage
 from pytest_kbench.records.sandbox import Command, Isolation
 from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.system.clock import CLOCK
+from pytest_kbench.system.text import shortened
 
 SYSTEM_PROMPT = """\
 You are working on a task alone: nobody will answer questions. The bash tool runs commands in the task's \
@@ -86,7 +88,13 @@ class _ModelMemory:
 
 
 class Builtin(Harness):
-    info = HarnessInfo(name="builtin", modes=("task", "session"), uses_model="always")
+    info = HarnessInfo(
+        name="builtin",
+        modes=("task", "session"),
+        uses_model="always",
+        mcp_transports=MCP_TRANSPORTS,
+        takes_skills=True,
+    )
 
     def __init__(self, settings: Settings) -> None:
         self._options = settings.options_for("builtin", BuiltinOptions)
@@ -99,14 +107,16 @@ class Builtin(Harness):
         changes = GitChanges(context)
         talk = _ModelCalls(context, self._options, task.timeout_s, _ModelMemory())
         messages: list[Mapping[str, Any]] = [
-            {"role": "system", "content": SYSTEM_PROMPT},
+            {"role": "system", "content": SYSTEM_PROMPT + skills_prompt(task, context)},
             {"role": "user", "content": task.instruction},
         ]
+        servers = McpTools(task, context)
         try:
-            outcome = talk.outcome(final_text=self._work(talk, messages, task, context))
+            outcome = talk.outcome(final_text=self._work(talk, messages, servers, task, context))
         except TrialError as error:
             outcome = talk.failed(error)
         finally:
+            servers.close()
             lines = "".join(f"{json.dumps(message)}\n" for message in messages)
             context.files.write("trace/native/builtin-messages.jsonl", lines, kind="trajectory")
         return dataclasses.replace(outcome, patch=changes.patch())
@@ -126,10 +136,16 @@ class Builtin(Harness):
         return talk.outcome(final_text=reply.text, action=action, further_actions=reply.tool_calls[1:])
 
     def _work(
-        self, talk: "_ModelCalls", messages: list[Mapping[str, Any]], task: Task, context: Context
+        self,
+        talk: "_ModelCalls",
+        messages: list[Mapping[str, Any]],
+        servers: McpTools,
+        task: Task,
+        context: Context,
     ) -> str:
+        tools = [SHELL_TOOL, *servers.connect()]
         for _ in range(self._options.max_steps):
-            reply = talk.ask(messages, [SHELL_TOOL])
+            reply = talk.ask(messages, tools)
             messages.append(reply.message)
             if not reply.tool_calls:
                 if reply.stopped_by == "max_tokens" or (reply.stopped_by and not reply.text):
@@ -137,7 +153,12 @@ class Builtin(Harness):
                 return reply.text
             for call in reply.tool_calls:
                 talk.note_call(call)
-                output, failed = self._shell(call, talk.time_left(), task, context)
+                if call.name in servers:
+                    limit_s = min(context.settings.scaled(self._options.command_timeout), talk.time_left())
+                    output, failed = servers.call(call, limit_s)
+                    output = shortened(output, self._options.output_limit)
+                else:
+                    output, failed = self._shell(call, talk.time_left(), task, context)
                 talk.note_result(call, output, failed)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
         message = f"no answer after {self._options.max_steps} steps (--kbench-option builtin.max_steps=N)"
@@ -147,7 +168,8 @@ class Builtin(Harness):
         """What the model is told, and whether it is a failure."""
         script = call.arguments.get("command")
         if call.name != "bash" or not isinstance(script, str):
-            return 'Nothing was run. The only tool is bash, and it takes {"command": "..."}.', True
+            which = "other tool" if task.mcp_servers else "tool"
+            return f'Nothing was run. The only {which} is bash, and it takes {{"command": "..."}}.', True
         limit_s = context.settings.scaled(self._options.command_timeout)
         done = context.sandbox.exec(
             Command(

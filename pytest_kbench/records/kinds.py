@@ -80,13 +80,14 @@ FAILURE_KINDS = {
         "bad_argument", "bad_image", "bad_patch", "bad_row", "bad_test_patch", "benchmark_runtime_error",
         "broken_instance", "broken_task", "environment_error", "environment_fault", "environment_stopped",
         "no_solution", "no_test_program", "no_test_results", "no_valid_reward", "setup_failed", "skipped",
-        "workspace_gone",
+        "workspace_gone", "compose_refused",
     ),
     "the machine": (
         "download_failed", "engine_exec", "engine_run", "engine_timeout", "enoent", "enospc", "git_failed",
         "harbor_environment", "healthcheck_failed", "missing_runtime", "missing_variable", "runtime_exception",
         "sandbox_copy", "sandbox_exec", "sandbox_full", "sandbox_lost", "sandbox_network", "sandbox_start",
         "verifier_download_failed", "verifier_out_of_memory", "worker_crash",
+        "compose_failed", "mcp_unavailable", "missing_compose", "step_setup_failed",
     ),
 }
 # fmt: on

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from pytest_kbench.records.errors import TrialError
 
 Isolation = Literal["none", "namespace", "container", "remote"]
 Runtime = Literal["python3", "node"]
+
+MAIN = "main"
+"""The Compose service that is the sandbox."""
 
 OUTPUT_LIMIT = 8 * 2**20
 TRANSFER_LIMIT = 256 * 2**20
@@ -46,12 +49,38 @@ class Image:
     context: Path | None = None
     timeout_s: float = 1800
     """For each of pull, build and start."""
+    dockerfile: str = "Dockerfile"
+    """From `context`."""
+    build_flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ComposeService:
+    image: Image
+    settings: Mapping[str, Any]
+    """Its other keys, for the compose tool. `environment`, `networks` and `volumes` are in their long form."""
+    waits_for: Mapping[str, str]
+    """`depends_on`: the condition for each service."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Compose:
+    """A Compose file, with its variables filled in and its paths absolute."""
+
+    services: Mapping[str, ComposeService]
+    """In the order in which they can start."""
+    networks: Mapping[str, Mapping[str, Any]]
+    volumes: Mapping[str, Mapping[str, Any]]
+    asks_of_host: tuple[str, ...]
+    """Each place where it reaches beyond its own containers and folder."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SandboxSpec:
     image: Image | None = None
     """Used by containers alone, which take a default image where there is none."""
+    compose: Compose | None = None
+    """For containers: the sandbox is then its service `MAIN`, with that service's image."""
     workdir: str | None = None
     """Made if absent. None is the image's own, else `/app`."""
     folders: tuple[str, ...] = ()
@@ -103,6 +132,20 @@ class Completed:
     timed_out: bool = False
     truncated: bool = False
     out_of_memory: bool = False
+
+
+class Neighbour(Protocol):
+    """As much of a `Sandbox` as it takes to collect evidence."""
+
+    def exec(self, command: Command) -> Completed: ...
+
+    def get(self, source: str, target: Path) -> list[str] | None: ...
+
+
+class WithServices(Protocol):
+    """A sandbox whose spec has `compose`."""
+
+    def service(self, name: str) -> Neighbour: ...
 
 
 class Sandbox(Protocol):

@@ -13,7 +13,7 @@ import select
 import socket
 import threading
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import unquote, urlsplit
 
 from pytest_kbench.records.sandbox import Network, SandboxSpec
@@ -198,9 +198,15 @@ def needs_proxy(spec: SandboxSpec) -> bool:
 
 
 class OwnNetwork:
-    """`listen` gives a socket on the sandbox's loopback, at the port that it is given if that is free."""
+    """`listen` gives a socket on the sandbox's loopback, at the port that it is given if that is free.
 
-    def __init__(self, spec: SandboxSpec, listen: Callable[[int], socket.socket]) -> None:
+    `neighbours` are the names of its Compose services, which it reaches without the proxy.
+    """
+
+    def __init__(
+        self, spec: SandboxSpec, listen: Callable[[int], socket.socket], neighbours: Sequence[str] = ()
+    ) -> None:
+        self._direct = ",".join([_LOOPBACK, *neighbours])
         self.restricted = is_restricted(spec)
         self._networks = {"agent": spec.agent_network, "grader": spec.grader_network}
         self._listen = listen
@@ -232,7 +238,7 @@ class OwnNetwork:
             self._count_grader(listener, +1)
         try:
             through = dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{listener.port}")
-            yield {**through, "no_proxy": _LOOPBACK, "NO_PROXY": _LOOPBACK, "NODE_USE_ENV_PROXY": "1"}
+            yield {**through, "no_proxy": self._direct, "NO_PROXY": self._direct, "NODE_USE_ENV_PROXY": "1"}
         finally:
             if guarded:
                 self._count_grader(listener, -1)

@@ -22,6 +22,11 @@ def tail(text: str | bytes, *, lines: int = 8, width: int = 240) -> str:
     return "\n".join(line if len(line) <= width else f"{line[:width]}…" for line in kept)
 
 
+def shortened(text: str, most: int) -> str:
+    """Its start and its end."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.5:
         return f"{seconds:.1f}s" if seconds < 9.95 else f"{seconds:.0f}s"

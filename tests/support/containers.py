@@ -53,6 +53,10 @@ _REGISTRIES_CONF = "".join(
 _REGISTRIES_CONF += '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n'
 # crun 1.8 refuses a hybrid cgroup layout, so podman lives in a mount namespace that shows only one half of it.
 _HOLD_NAMESPACE = "umount /sys/fs/cgroup/unified 2>/dev/null; echo ready; exec cat"
+# Its bridges, firewall rules and records of addresses stay in its own namespaces.
+_OWN_NETWORK = (
+    "ip link set lo up; for f in /run/netns /var/lib/cni; do mkdir -p $f; mount -t tmpfs none $f; done"
+)
 
 
 class Podman:
@@ -74,7 +78,7 @@ class Podman:
         self.program.parent.mkdir()
         self.program.write_text(
             f"#!/bin/sh\nexport {shlex.join(settings)}\n"
-            f'exec {shutil.which("nsenter")} -t {namespace_pid} -m --wd="$PWD" {shutil.which("podman")} "$@"\n'
+            f'exec {shutil.which("nsenter")} -t {namespace_pid} -m -n --wd="$PWD" {shutil.which("podman")} "$@"\n'
         )
         self.program.chmod(0o755)
         self.env = {
@@ -99,8 +103,10 @@ class Podman:
 
 
 @contextlib.contextmanager
-def private_podman():
+def private_podman(*, own_network=False):
     hold = ["unshare", "--mount", "sh", "-c", _HOLD_NAMESPACE]
+    if own_network:
+        hold = ["unshare", "--mount", "--net", "sh", "-ec", f"{_OWN_NETWORK}; set +e; {_HOLD_NAMESPACE}"]
     with (
         tempfile.TemporaryDirectory(prefix="podman-", dir="/tmp") as home,  # podman limits this path's length
         subprocess.Popen(
@@ -122,6 +128,16 @@ def podman():
     if not (IMAGES / "ready").exists():
         unavailable("the base images are not built")
     with private_podman() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def compose(podman):
+    """A podman that may make networks, with podman-compose beside it."""
+    if not (tool := TOOLS / "podman-compose/bin/podman-compose").exists():
+        unavailable("podman-compose is not installed")
+    with private_podman(own_network=True) as engine:
+        engine.program.with_name(tool.name).symlink_to(tool)
         yield engine
 
 

@@ -23,7 +23,7 @@ from pytest_kbench.benchmarks.swe.scripts import (
     official_image,
     recipe,
 )
-from pytest_kbench.harbor.task import SEPARATE, HarborTask, expand_variables, script_folder
+from pytest_kbench.harbor.task import COMPOSE, SEPARATE, HarborTask, expand_variables, script_folder
 from pytest_kbench.harbor.task_toml import read_text
 from pytest_kbench.records.benchmark import Instance, Trial
 from pytest_kbench.records.errors import TrialError, UsageError, choices
@@ -219,7 +219,15 @@ def _row_of(task: HarborTask) -> Row:
 
 def _problem(task: HarborTask, trial: Trial) -> Problem:
     config = task.config
-    only_in_tb2 = {"a health check": config.environment.healthcheck, SEPARATE: config.verifier.is_separate}
+    only_in_tb2 = {
+        "a health check": config.environment.healthcheck,
+        SEPARATE: config.verifier.is_separate,
+        COMPOSE: task.compose_file,
+        "steps": config.steps,
+        "MCP servers": config.environment.mcp_servers,
+        "skills": config.environment.skills_dir,
+        "collect commands": config.verifier.collect,
+    }
     if unsupported := [*task.unsupported, *(feature for feature, asked in only_in_tb2.items() if asked)]:
         message = f"the task needs {', '.join(unsupported)}, which swe does not run"
         raise TrialError(message, status="unsupported_capability", kind="unsupported_capability")

@@ -5,27 +5,61 @@ import posixpath
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
-from pytest_kbench.harbor.task_toml import Artifact
+from pytest_kbench.harbor.task_toml import CollectTable, TaskToml
 from pytest_kbench.records.benchmark import Trial
 from pytest_kbench.records.errors import TrialError
-from pytest_kbench.records.sandbox import Command, Sandbox
+from pytest_kbench.records.sandbox import MAIN, Command, Neighbour, Sandbox, WithServices
+from pytest_kbench.system.text import tail
 
 _PREPARE_FOLDER = 'mkdir -p -- "$1" && find "$1" -mindepth 1 -delete && chmod 777 "$1"'
 
 
-def keep_declared(artifacts: Sequence[Artifact], sandbox: Sandbox, trial: Trial) -> dict[str, Path]:
-    """Store what `task.toml` lists, as the agent left it. Returns the copies, by their path in the sandbox."""
-    copies = {}
-    for number, artifact in enumerate(artifacts):
-        source = posixpath.normpath(artifact.source)
-        if source == "/logs/artifacts" and not artifact.destination:
-            continue  # `keep_logs` stores it
-        inside = sandbox.path(source) if source.startswith("/") else f"{sandbox.workdir}/{source}"
-        copy = copies[inside] = _take(inside, trial.scratch / f"artifact-{number}", sandbox, trial)
-        _remove_matching(copy, artifact.exclude)
-        trial.files.adopt(copy, f"artifacts/task/{artifact.destination or source}", kind="task-artifact")
+def collect(config: TaskToml, sandbox: Sandbox, trial: Trial, *, stops_agent: bool) -> dict[str, Path]:
+    """Run the collect commands, and store what `task.toml` lists. Returns the copies, by their path in the sandbox.
+
+    The agent's service comes first, so that what it left running can be stopped before the others are asked.
+    """
+    hooks, copies = config.verifier.collect, {}
+    for is_main in (True, False):
+        for hook in (hook for hook in hooks if (hook.service == MAIN) == is_main):
+            _run_hook(hook, _service(hook.service, sandbox), trial)
+        if is_main and stops_agent:
+            sandbox.kill_processes()
+        for number, artifact in enumerate(config.artifacts):
+            source = posixpath.normpath(artifact.source)
+            is_log = is_main and source == "/logs/artifacts" and not artifact.destination
+            if (artifact.service == MAIN) != is_main or is_log:  # `keep_logs` stores that
+                continue
+            inside = path_inside(source, sandbox)
+            holder = _service(artifact.service, sandbox)
+            copy = copies[inside] = _take(inside, trial.scratch / f"artifact-{number}", holder, trial)
+            _remove_matching(copy, artifact.exclude)
+            trial.files.adopt(copy, f"artifacts/task/{artifact.destination or source}", kind="task-artifact")
     return copies
+
+
+def _service(name: str, sandbox: Sandbox) -> Neighbour:
+    return sandbox if name == MAIN else cast(WithServices, sandbox).service(name)
+
+
+def path_inside(path: str, sandbox: Sandbox) -> str:
+    """Where a path of `task.toml` is."""
+    return sandbox.path(path) if path.startswith("/") else f"{sandbox.workdir}/{path}"
+
+
+def _run_hook(hook: CollectTable, place: Neighbour, trial: Trial) -> None:
+    """As in Harbor, a failure does not end the trial: the agent may have broken the service."""
+    argv = ["bash" if hook.service == MAIN else "sh", "-c", hook.command]
+    done = place.exec(
+        Command(argv, trial.settings.scaled(hook.timeout_sec), user=hook.user, merge_stderr=True)
+    )
+    if done.exit_code:
+        said = (
+            f"a collect command in {hook.service} exited with {done.exit_code}\n{tail(done.stdout, lines=2)}"
+        )
+        trial.flag("artifact_left_out", said.strip())
 
 
 def take_agent_logs(sandbox: Sandbox, trial: Trial) -> dict[str, Path]:
@@ -39,12 +73,17 @@ def hand_over(copies: Mapping[str, Path], sandbox: Sandbox) -> None:
     """Put each copy where the agent had it."""
     for target, copy in copies.items():
         if copy.is_dir():
-            sandbox.exec(Command(["sh", "-c", _PREPARE_FOLDER, "sh", target], 600, user="root"))
+            empty_folders([target], sandbox)
         if copy.exists():
             sandbox.put(copy, target)
 
 
-def _take(source: str, copy: Path, sandbox: Sandbox, trial: Trial) -> Path:
+def empty_folders(folders: Sequence[str], sandbox: Sandbox) -> None:
+    for folder in folders:
+        sandbox.exec(Command(["sh", "-c", _PREPARE_FOLDER, "sh", folder], 600, user="root"))
+
+
+def _take(source: str, copy: Path, sandbox: Neighbour, trial: Trial) -> Path:
     try:
         _report(sandbox.get(source, copy) or (), trial)
     except TrialError as error:  # an agent must not earn another try with a file that cannot be copied

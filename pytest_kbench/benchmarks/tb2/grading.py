@@ -34,6 +34,7 @@ from pytest_kbench.records.sandbox import Command, Completed, Sandbox
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.text import tail
 
+TAMPERED = Verdict(passed=False, failure_kind="tampering", reason="the agent interfered with grading")
 _CONTAINER_COUNTERS = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
 _MACHINE_COUNTERS = "/proc/vmstat"
 _NAMED_IN_REASON = 5
@@ -84,13 +85,19 @@ class TaskGrader:
         self._verifier = task.config.verifier
         self._timeout_s = trial.settings.scaled(self._verifier.timeout_sec)
         self._env = expand_variables(self._verifier.env, trial.files.add_secret)
-        self._tests = script_folder(task.folder / "tests" / "test.sh", lambda: trial.scratch)
+        assert task.test_script
+        self._tests = script_folder(
+            task.test_script, lambda: trial.scratch, task=task.folder, layers=task.test_folders
+        )
+        self._empties_tests = task.step is not None and not task.tests_in_image
         self._scripts = Scripts(self._tests)
         self._tests_in_image = task.tests_in_image
         self._start, self._solve, self._runs_controls = start, solve, runs_controls
 
-    def before_agent(self, sandbox: Sandbox) -> None:
-        self._guard = Guard(self._trial, sandbox, self._env)
+    def before_agent(self, sandbox: Sandbox, guard: Guard | None = None) -> Guard:
+        """Steps share one `guard`, since a cheat on the last can be laid in the first."""
+        self._guard = guard or Guard(self._trial, sandbox, self._env)
+        return self._guard
 
     def after_agent(self, deadline: float | None) -> Verdict:
         """`deadline` is the agent's, on `CLOCK`, if it worked in this sandbox."""
@@ -101,9 +108,7 @@ class TaskGrader:
                 verdict = self._examined(verdict, deadline, time.monotonic() - began)
         except Tampering as tampering:
             self._trial.flag(tampering.kind, str(tampering))
-            verdict = Verdict(
-                passed=False, failure_kind="tampering", reason="the agent interfered with grading"
-            )
+            verdict = TAMPERED
         except TrialError as error:
             verdict = self._unless_excused(error)
         # A pass owes nothing to what was removed before the tests.
@@ -171,6 +176,8 @@ class TaskGrader:
     def _verify(self) -> Verified:
         guard, sandbox = self._guard, self._guard.sandbox
         guard.clear(self._scripts.code, self._scripts.inline_modules)
+        if self._empties_tests:
+            guard.empty("/tests")
         self._put_tests(sandbox)
         if guard.left_processes:
             guard.try_decoy(tests_are_unread=True)

@@ -7,6 +7,7 @@ import functools
 import os
 import posixpath
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -75,6 +76,7 @@ class Guard:
         """
         if self._trial.harness.reads_answers:
             return
+        self._env.pop("KBENCH_UNTIL", None)  # that of the step before
         sandbox, words = self.sandbox, set(re.findall(r"[\w.+-]+", code))
         pythons = {word for word in words if re.fullmatch(r"python[\d.]*", word)}
         pythons |= {"python3"} if "pytest" in words else set()
@@ -106,6 +108,9 @@ class Guard:
         self.suspect(report["changed"])
         if self.suspects:
             self._work = self.written(1, [sandbox.workdir])[0]
+
+    def empty(self, *folders: str) -> None:
+        self.ask("empty", *map(self.sandbox.path, folders))
 
     def made_by_grading(self) -> list[str]:
         """The workdir's files that the agent did not leave. A changed tool may have written the answer."""
@@ -154,8 +159,7 @@ class Guard:
         """The code under test can rewrite the running script, and a process that was left can rewrite any file."""
         if not self.is_watching:
             return
-        copy = self._trial.scratch / "tests-afterwards"
-        copy.mkdir()
+        copy = Path(tempfile.mkdtemp(dir=self._trial.scratch))
         if self.left_processes:
             self.sandbox.get("/tests", copy)
         else:

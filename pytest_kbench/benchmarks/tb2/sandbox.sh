@@ -180,6 +180,16 @@ empty_folder() {
     find "$1" -mindepth 1 -delete
 }
 
+# empty FOLDER...: between steps
+empty() {
+    local folder
+    for folder; do
+        make_folder "$folder"
+        empty_folder "$folder"
+    done
+    echo end
+}
+
 # planted TESTS WORKDIR REMOVE: what the agent put among the tests, but for copies of files in its workdir
 planted() {
     local file twin

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pytest_kbench.harnesses.agent_clis.harness import AgentCli, Launch, Setup, cli_info
 from pytest_kbench.harnesses.agent_clis.program import Package
 from pytest_kbench.harnesses.event_stream import Event, EventStream, Failure, api_failure
+from pytest_kbench.records.harness import McpServer
 from pytest_kbench.records.outcome import Usage
 
 _STATUS_BY_ERROR = {"authentication_failed": 401, "billing_error": 402, "rate_limit": 429}
@@ -89,6 +90,16 @@ def _model_usage(tokens: Event) -> Usage:
     )
 
 
+def _mcp_entry(server: McpServer) -> dict[str, Any]:
+    if server.transport == "stdio":
+        return {"type": "stdio", "command": server.command, "args": server.args}
+    return {
+        "type": server.transport.removeprefix("streamable-"),
+        "url": server.url,
+        "headers": server.headers,
+    }
+
+
 class ClaudeCode(AgentCli):
     info = cli_info("claude-code", "anthropic")
     package = Package(
@@ -121,8 +132,13 @@ class ClaudeCode(AgentCli):
             args.append(f"--resume={setup.session}")
         if setup.offline:
             args.append("--disallowedTools=WebSearch")
+        files = {}
+        if setup.mcp_servers:
+            args.append(f"--mcp-config={setup.home}/kbench-mcp.json")
+            servers = {server.name: _mcp_entry(server) for server in setup.mcp_servers}
+            files["kbench-mcp.json"] = json.dumps({"mcpServers": servers}, indent=2)
         if setup.access is None:
-            return Launch(args=args, env={})
+            return Launch(args=args, env={}, files=files)
         env = {
             "ANTHROPIC_BASE_URL": setup.access.base_url,
             "ANTHROPIC_API_KEY": setup.access.api_key,
@@ -132,7 +148,7 @@ class ClaudeCode(AgentCli):
         return Launch(
             args=[*args, f"--settings={setup.home}/kbench-settings.json"],
             env=env,
-            files={"kbench-settings.json": json.dumps({"env": env}, indent=2)},
+            files={**files, "kbench-settings.json": json.dumps({"env": env}, indent=2)},
         )
 
     def default_home(self) -> Path:

@@ -88,7 +88,7 @@ def _failure(message: str) -> Failure:
 
 
 class Codex(AgentCli):
-    info = cli_info("codex", "openai")
+    info = cli_info("codex", "openai", ("stdio", "streamable-http"))
     package = Package(name="@openai/codex", command="codex", binary="@openai/codex-*/vendor/*/bin/codex")
     help_args = ("exec", "--help")
     help_strings: ClassVar[Mapping[str, tuple[str, ...]]] = {
@@ -121,6 +121,17 @@ class Codex(AgentCli):
             provider = {"name": "kbench", "base_url": setup.access.base_url, "env_key": _KEY_VARIABLE}
             config |= {f"model_providers.kbench.{key}": value for key, value in provider.items()}
             config |= {"model_providers.kbench.wire_api": "responses", "model_provider": "kbench"}
+        for server in setup.mcp_servers:
+            keys = (
+                {"command": server.command, "args": server.args}
+                if server.transport == "stdio"
+                else {"url": server.url}
+            )
+            keys |= {f"http_headers.{json.dumps(name)}": value for name, value in server.headers.items()}
+            # Without `required`, the first turn does not wait for the server.
+            table = f"mcp_servers.{re.sub(r'[^A-Za-z0-9_-]', '_', server.name)}"
+            config |= {f"{table}.{key}": value for key, value in keys.items()}
+            config |= {f"{table}.required": True, f"{table}.startup_timeout_sec": 60}
         lines = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in config.items()]
         args = ["exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
         args += [f"--model={setup.model}", *(("resume", setup.session) if setup.session else ()), "-"]

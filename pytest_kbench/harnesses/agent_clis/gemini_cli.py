@@ -10,6 +10,7 @@ from pytest_kbench.harnesses.agent_clis.harness import AgentCli, Launch, Setup, 
 from pytest_kbench.harnesses.agent_clis.program import Package
 from pytest_kbench.harnesses.event_stream import Event, EventStream, Failure, api_failure
 from pytest_kbench.records.errors import TrialError
+from pytest_kbench.records.harness import McpServer
 from pytest_kbench.records.outcome import Outcome, Usage
 from pytest_kbench.records.sandbox import Completed
 from pytest_kbench.system.text import tail
@@ -104,6 +105,12 @@ def _users_settings(file: Path) -> dict[str, Any]:
         ) from error
 
 
+def _mcp_entry(server: McpServer) -> dict[str, Any]:
+    if server.transport == "stdio":
+        return {"command": server.command, "args": server.args}
+    return {"url" if server.transport == "sse" else "httpUrl": server.url, "headers": server.headers}
+
+
 class GeminiCli(AgentCli):
     info = cli_info("gemini-cli", "gemini")
     package = Package(name="@google/gemini-cli", command="gemini")
@@ -119,6 +126,7 @@ class GeminiCli(AgentCli):
     }
     home_variable = "GEMINI_CLI_HOME"
     home_folders = (".gemini",)
+    skills_folder = ".gemini/skills"
     login_file = ".gemini/oauth_creds.json"
     inherits_in_place = False
     key_needs_own_home = True  # nothing that we may set beats the login that the user's settings select
@@ -151,6 +159,8 @@ class GeminiCli(AgentCli):
         }
         if setup.offline:
             settings["tools"] = {"exclude": ["google_web_search", "web_fetch"]}
+        if setup.mcp_servers:
+            settings["mcpServers"] = {server.name: _mcp_entry(server) for server in setup.mcp_servers}
         files = {}
         if setup.inherited:
             settings |= _users_settings(setup.inherited / _SETTINGS)

@@ -17,15 +17,26 @@ from pytest_kbench.harnesses.agent_clis.program import Package
 from pytest_kbench.harnesses.event_stream import ODD_SHAPE, Event, EventStream, json_objects
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeReport
+from pytest_kbench.harnesses.task_tools import McpTools
 from pytest_kbench.providers.access import PROVIDERS, find_upstream, missing_key, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.harness import Context, HarnessInfo, ModelAccess, Needs, Task
+from pytest_kbench.records.harness import (
+    MCP_TRANSPORTS,
+    Context,
+    HarnessInfo,
+    McpServer,
+    McpTransport,
+    ModelAccess,
+    Needs,
+    Task,
+)
 from pytest_kbench.records.outcome import Outcome, Usage
 from pytest_kbench.records.sandbox import Command, Completed, Isolation
 from pytest_kbench.records.settings import Options, Settings
 
 _HOME = "/kbench-agent/home"
 """The CLI's configuration and caches: outside the workspace, so never in the patch."""
+_COPY_SKILLS = 'mkdir -p "$2" && cp -RL "$1"/. "$2"'
 _STREAM_LIMIT = 64 * 2**20
 
 
@@ -49,6 +60,7 @@ class Setup:
     """It may reach its model alone, so the provider must not search the web for it."""
     session: str | None = None
     """The CLI's own session to continue, in a chat."""
+    mcp_servers: Sequence[McpServer] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,9 +71,18 @@ class Launch:
     """Written below `Setup.home`."""
 
 
-def cli_info(name: str, provider: str) -> HarnessInfo:
+def cli_info(
+    name: str, provider: str, mcp_transports: tuple[McpTransport, ...] = MCP_TRANSPORTS
+) -> HarnessInfo:
     return HarnessInfo(
-        name=name, chats="session", uses_model="always", provider=provider, own_login=True, timeout_s=1800
+        name=name,
+        chats="session",
+        uses_model="always",
+        provider=provider,
+        own_login=True,
+        timeout_s=1800,
+        mcp_transports=mcp_transports,
+        takes_skills=True,
     )
 
 
@@ -82,6 +103,8 @@ class AgentCli(abc.ABC):
     fixed_env: ClassVar[Mapping[str, str]] = {}
     home_variable: ClassVar[str]
     home_folders: ClassVar[Sequence[str]] = ()
+    skills_folder: ClassVar[str] = "skills"
+    """Below the home."""
     login_file: ClassVar[str]
     login_variables: ClassVar[Sequence[str]] = ()
     inherits_in_place: ClassVar[bool] = True
@@ -147,6 +170,7 @@ class AgentCli(abc.ABC):
             offline=self._settings.network == "model",
             users_home=inherited is not None and not (access and self.key_needs_own_home),
             session=task.session,
+            mcp_servers=task.mcp_servers,
         )
         launch = self.launch(setup)
         own_folders = {} if setup.users_home else {self.home_variable: setup.home}
@@ -157,6 +181,13 @@ class AgentCli(abc.ABC):
             sandbox.put(content.encode(), f"{setup.home}/{name}")
             if not inherited:  # the user's settings may hold secrets that we do not know
                 context.files.write(f"artifacts/{self.package.command}-home/{name}", content)
+
+        # Some CLIs go on without a server that does not start, and the agent would get the blame.
+        with contextlib.closing(McpTools(task, context)) as servers:
+            servers.connect()
+        if task.skills_dir:
+            copy = ["sh", "-c", _COPY_SKILLS, "sh", task.skills_dir, f"{setup.home}/{self.skills_folder}"]
+            sandbox.exec(Command(copy, 60, user=task.user, phase="agent"))
 
         changes, stream = GitChanges(context), self.stream()
         # At the very start, a slash would make the instruction one of the CLI's own commands.

@@ -24,6 +24,8 @@ from pytest_kbench.providers.wires.shapes import (
 from pytest_kbench.records.outcome import ToolCall
 
 HEADERS: Mapping[str, str] = {}
+_MCP = "mcp__"
+"""codex puts each MCP server's tools in a namespace, and two servers may use the same name."""
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -124,10 +126,12 @@ def read_reply(payloads: list[Json]) -> ModelReply:
 
 
 def _call_item(call: ToolCall) -> Json:
+    namespace, _, name = call.name.rpartition(".") if call.name.startswith(_MCP) else ("", "", call.name)
     return {
         "type": "function_call",
         "call_id": call.id,
-        "name": call.name,
+        "name": name,
+        **({"namespace": namespace} if namespace else {}),
         "arguments": json.dumps(call.arguments),
     }
 
@@ -137,12 +141,15 @@ def _call_of(item: Json) -> ToolCall:
         (item[key] for key in ("arguments", "input", "action", "operation") if key in item), None
     )
     name = item.get("name") or item["type"].removesuffix("_call")
+    if (item.get("namespace") or "").startswith(_MCP):
+        name = f"{item['namespace']}.{name}"
     return tool_call(name, arguments, item.get("call_id") or item.get("id"))
 
 
 def _named(tools: list[Json]) -> Iterator[tuple[str, Json]]:
     for tool in tools:
         if tool.get("type") == "namespace":
-            yield from _named(tool["tools"])
+            prefix = f"{tool['name']}." if tool.get("name", "").startswith(_MCP) else ""
+            yield from ((prefix + name, inner) for name, inner in _named(tool["tools"]))
         else:
             yield tool.get("name") or tool["type"], tool

@@ -41,6 +41,8 @@ class ContainerOptions(Options):
     """Seconds for one call that is not a pull, a build or a task's command."""
     pull_wait: NonNegativeFloat = 300
     """Seconds, in all, that one pull waits for a registry's rate limit."""
+    allow_host: bool = False
+    """Run a Compose file that asks for the host: `privileged`, the engine's socket, mounts outside its task."""
     python_image: ImageName | None = None
     node_image: ImageName | None = None
 
@@ -60,11 +62,14 @@ class ContainerEngine:
         timeout_s = timeout_s or self.options.timeout
         # In its own format, podman would drop a Dockerfile's SHELL.
         command = Command([self.program, *arguments], timeout_s, env={"BUILDAH_FORMAT": "docker"})
-        with Family(spare_daemons=True) as family:
-            completed = family.run(command, base_env=os.environ)
-        if completed.timed_out:
+        if (completed := self.run(command)).timed_out:
             raise self.hung(arguments[0], timeout_s)
         return completed
+
+    def run(self, command: Command) -> Completed:
+        """A program that calls the engine."""
+        with Family(spare_daemons=True) as family:
+            return family.run(command, base_env=os.environ)
 
     def call(self, *arguments: str, timeout_s: float | None = None) -> bytes:
         completed = self.attempt(*arguments, timeout_s=timeout_s)

@@ -39,6 +39,7 @@ class ImageFacts:
     workdir: str
     architecture: str
     sets_home: bool
+    entrypoint: tuple[str, ...] = ()
 
 
 class Images:
@@ -50,7 +51,7 @@ class Images:
     def __init__(self, engine: ContainerEngine) -> None:
         self._engine = engine
         self._facts: dict[str, ImageFacts] = {}
-        self._recipes: dict[Path, list[str]] = {}
+        self._recipes: dict[Image, list[str]] = {}
         self._held: dict[str, int] = {}
         self._in_use: Counter[str] = Counter()
 
@@ -67,7 +68,7 @@ class Images:
             self._release_idle(self._engine.options.timeout)
             if name not in self._facts:
                 self._facts[name] = self._obtain(
-                    name, None if image.name else image.context, bases, image.timeout_s
+                    name, None if image.name or not image.context else image, bases, image.timeout_s
                 )
             yield self._facts[name]
         finally:
@@ -80,17 +81,22 @@ class Images:
             if not re.fullmatch(IMAGE_NAME, name):
                 raise TrialError(f"{name!r} is not the name of an image", status="benchmark_error")
             return [name]
-        if image.context not in self._recipes:
+        if image not in self._recipes:
             try:
-                digest = _digest(image.context, self._engine.options.platform or "")
-                self._recipes[image.context] = [f"localhost/kbench:{digest}", *_bases(image.context)]
+                dockerfile = (image.context / image.dockerfile).read_text("utf-8-sig", "replace")
+                how = [self._engine.options.platform or "", *image.build_flags]
+                how += [dockerfile] if image.dockerfile != "Dockerfile" else []
+                self._recipes[image] = [
+                    f"localhost/kbench:{_digest(image.context, how)}",
+                    *_bases(dockerfile),
+                ]
             except OSError as error:
                 raise TrialError(
                     f"cannot read the build context: {error}", status="benchmark_error"
                 ) from error
-        return self._recipes[image.context]
+        return self._recipes[image]
 
-    def _obtain(self, name: str, context: Path | None, bases: list[str], timeout_s: float) -> ImageFacts:
+    def _obtain(self, name: str, recipe: Image | None, bases: list[str], timeout_s: float) -> ImageFacts:
         if facts := self._inspect(name):
             return facts
         with locked(self._file(name, "obtain")):
@@ -100,13 +106,16 @@ class Images:
                 # Pulled here so that it too is pulled once, and can be removed. If that fails, the build says why.
                 with contextlib.suppress(TrialError):
                     self._obtain(base, None, [], timeout_s)
-            if context:
+            if recipe and recipe.context:
+                context = recipe.context.absolute()
                 call = [
                     "build",
                     *self._engine.platform,
                     "--force-rm",
                     f"--tag={name}",
-                    str(context.absolute()),
+                    f"--file={context / recipe.dockerfile}",
+                    *recipe.build_flags,
+                    str(context),
                 ]
             else:
                 call = ["pull", *self._engine.platform, "--quiet", _with_registry(name)]
@@ -137,7 +146,14 @@ class Images:
         config = found.get("Config") or {}
         sets_home = any(entry.startswith("HOME=") for entry in config.get("Env") or ())
         user, workdir = config.get("User") or "", config.get("WorkingDir") or ""
-        return ImageFacts(found["Id"], user, workdir, found["Architecture"], sets_home)
+        return ImageFacts(
+            found["Id"],
+            user,
+            workdir,
+            found["Architecture"],
+            sets_home,
+            tuple(config.get("Entrypoint") or ()),
+        )
 
     def _hold(self, name: str) -> None:
         if name not in self._held:
@@ -170,19 +186,19 @@ def _with_registry(name: str) -> str:
     return name if first == "localhost" or "." in first or ":" in first else f"docker.io/{name}"
 
 
-def _bases(context: Path) -> list[str]:
+def _bases(dockerfile: str) -> list[str]:
     stages = {"scratch"}
     bases = []
-    for platform, name, stage in _FROM.findall((context / "Dockerfile").read_text("utf-8-sig", "replace")):
+    for platform, name, stage in _FROM.findall(dockerfile):
         if not platform and name.lower() not in stages and re.fullmatch(IMAGE_NAME, name):
             bases.append(name)
         stages.add(stage.lower())
     return bases
 
 
-def _digest(context: Path, platform: str) -> str:
+def _digest(context: Path, how: list[str]) -> str:
     """Unlike a dataset's digest, this sees all that a build can: modes, links, empty folders and `.git`."""
-    digest = hashlib.sha256(platform.encode())
+    digest = hashlib.sha256("\0".join(how).encode())
     for path in sorted(context.rglob("*")):
         digest.update(b"%b\0%o\0" % (bytes(path.relative_to(context)), path.lstat().st_mode))
         if path.is_symlink():

@@ -13,24 +13,27 @@ import sys
 import tarfile
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.sandbox import (
+    MAIN,
     TRANSFER_LIMIT,
     Command,
     Completed,
     Image,
     Isolation,
     Mount,
+    Neighbour,
     Runtime,
     Sandbox,
     SandboxSpec,
 )
 from pytest_kbench.records.settings import Settings
 from pytest_kbench.sandboxes.container.commands import SHARED_AT, Commands, Keeper, keeper_arguments
+from pytest_kbench.sandboxes.container.compose import ComposeProject, compose_tool, refuse_host_access
 from pytest_kbench.sandboxes.container.engine import ContainerEngine, ContainerOptions
 from pytest_kbench.sandboxes.container.images import ImageFacts, Images, Runtimes
 from pytest_kbench.sandboxes.host import masked, resolved
@@ -64,7 +67,9 @@ class Container:
         keeper: Keeper,
         runtimes: Runtimes,
         shared: Path,
+        project: ComposeProject | None = None,
     ) -> None:
+        self._project = project
         self.workdir = spec.workdir or (image.workdir if image.workdir.strip("/") else "/app")
         self._spec = spec
         self._image = image
@@ -74,7 +79,7 @@ class Container:
         self._runtimes = runtimes
         self._shared = shared
         self._homes: dict[str, str] = {}
-        self._network = OwnNetwork(spec, self._listen)
+        self._network = OwnNetwork(spec, self._listen, project.host_names if project else ())
         (shared / "here").touch()
         kernel = keeper.ask(
             "kernel", f"{SHARED_AT}/here", timeout_s=spec.image.timeout_s if spec.image else None
@@ -111,7 +116,8 @@ class Container:
             self._clear_the_way(
                 entries + [("folder" if one.isdir() else "file", f"/{one.name}") for one in members]
             )
-            self._extract(archive)
+            if members:  # podman refuses an empty archive
+                self._extract(archive)
 
     def get(self, source: str, target: Path, *, limit: int = TRANSFER_LIMIT) -> list[str] | None:
         source = self._absolute(source)
@@ -120,7 +126,15 @@ class Container:
             return None
         if kind not in (["file"], ["folder"]):
             return [source]
-        with copy_faults(source), self._copying(f"{self._name}:{source}", "-", subprocess.DEVNULL) as stream:
+        return self._copy_out(self._name, source, target, limit)
+
+    def service(self, name: str) -> Neighbour:
+        assert self._project
+        container = self._project.name_of(name)
+        return _Service(self._engine, container, functools.partial(self._copy_out, container))
+
+    def _copy_out(self, container: str, source: str, target: Path, limit: int = TRANSFER_LIMIT) -> list[str]:
+        with copy_faults(source), self._copying(f"{container}:{source}", "-", subprocess.DEVNULL) as stream:
             return unpack(stream, source, target, limit)
 
     def kill_processes(self) -> None:
@@ -251,6 +265,21 @@ class Container:
                 raise self._engine.failed("cp", log.read())
 
 
+class _Service:
+    def __init__(
+        self, engine: ContainerEngine, name: str, copy_out: Callable[[str, Path], list[str]]
+    ) -> None:
+        self._engine, self._name, self._copy_out = engine, name, copy_out
+
+    def exec(self, command: Command) -> Completed:
+        user = [f"--user={command.user}"] if command.user else []
+        argv = [self._engine.program, "exec", *user, self._name, *command.argv]
+        return self._engine.run(dataclasses.replace(command, argv=argv))
+
+    def get(self, source: str, target: Path) -> list[str]:
+        return self._copy_out(source, target)
+
+
 @functools.cache
 def _boot_id() -> str | None:
     try:
@@ -289,13 +318,35 @@ class _Containers:
     @contextlib.contextmanager
     def start(self, spec: SandboxSpec) -> Iterator[Sandbox]:
         with contextlib.ExitStack() as stack:
-            image = stack.enter_context(self._images.use(spec.image or Image()))
+            wanted = {MAIN: spec.image or Image()}
+            if spec.compose:
+                refuse_host_access(spec, self._engine)
+                compose_tool(self._engine)
+                wanted = {name: service.image for name, service in spec.compose.services.items()}
+            images = {name: stack.enter_context(self._images.use(image)) for name, image in wanted.items()}
+            image, project, reserved = images[MAIN], None, None
             scratch = stack.enter_context(scratch_folder())
             (shared := scratch / "shared").mkdir()
             shared.chmod(0o711)
             log = stack.enter_context(open(scratch / "engine.log", "wb"))
-            reserved = stack.enter_context(self._engine.new_container())
-            run = ["run", *reserved.flags, *self._flags(spec, shared), image.id, *keeper_arguments()]
+            if spec.compose:
+                project = stack.enter_context(
+                    contextlib.closing(ComposeProject(self._engine, spec, images, scratch))
+                )
+                project.create(_mounts(spec, shared))
+                project.start_up_to_main()
+                name, keys = project.name_of(MAIN), spec.compose.services[MAIN].settings
+                run = ["start", "--attach", "--interactive", name]
+                image = dataclasses.replace(
+                    image,
+                    user=str(keys.get("user", image.user)),
+                    workdir=keys.get("working_dir", image.workdir),
+                    sets_home=image.sets_home or "HOME" in keys["environment"],
+                )
+            else:
+                reserved = stack.enter_context(self._engine.new_container())
+                name = reserved.name
+                run = ["run", *reserved.flags, *self._flags(spec, shared), image.id, *keeper_arguments()]
             pipe = subprocess.PIPE
             client = stack.enter_context(
                 self._engine.client(run, stdin=pipe, stdout=pipe, stderr=log, bufsize=0)
@@ -305,16 +356,21 @@ class _Containers:
                 container = Container(
                     spec,
                     image,
-                    name=reserved.name,
+                    name=name,
                     engine=self._engine,
                     keeper=keeper,
                     runtimes=self._runtimes,
                     shared=shared,
+                    project=project,
                 )
                 with contextlib.closing(container):
+                    if project:
+                        project.start_the_rest(container.exec)
                     yield container
             finally:
-                reserved.gone = keeper.dismiss(_DISMISS_TIMEOUT_S)
+                gone = keeper.dismiss(_DISMISS_TIMEOUT_S if reserved else 0)
+                if reserved:
+                    reserved.gone = gone
 
     def _flags(self, spec: SandboxSpec, shared: Path) -> list[str]:
         # Attached to our pipe, the container ends and removes itself even if this process is killed.
@@ -334,11 +390,15 @@ class _Containers:
             )  # Docker refuses more than there are
         if spec.memory_mb:
             flags.append(f"--memory={spec.memory_mb}m")
-        ours = [Mount(shared, SHARED_AT), Mount(runtimes_folder(), MOUNTED_AT)]
-        for mount in (*ours, *masked(resolved(spec.mounts), spec.hidden)):
+        for mount in _mounts(spec, shared):
             fields = ("type=bind", f"source={mount.source}", f"target={mount.target}", "readonly")
             flags.append("--mount=" + ",".join(map(_csv_field, fields)))
         return flags
+
+
+def _mounts(spec: SandboxSpec, shared: Path) -> list[Mount]:
+    ours = [Mount(shared, SHARED_AT), Mount(runtimes_folder(), MOUNTED_AT)]
+    return [*ours, *masked(resolved(spec.mounts), spec.hidden)]
 
 
 def _csv_field(text: str) -> str:

@@ -174,14 +174,11 @@ def test_variables_files_and_artifacts(project):
 
 def test_what_cannot_run_here_is_reported_for_each_task(project):
     features = {
-        "Docker Compose": {"files": {"environment/docker-compose.yaml": ""}},
-        "steps": {"toml": "[[steps]]\nname = 'a'", "files": {"instruction.md": None, "tests/test.sh": None}},
         "GPUs": {"toml": "[environment]\ngpus = 1"},
         "Windows": {"toml": "[environment]\nos = 'Windows'"},
-        "MCP servers": {"toml": "[[environment.mcp_servers]]\nname = 'a'"},
-        "a verifier with Compose": {
+        "a verifier without tests/test.sh": {
             "toml": "[verifier.environment]",
-            "files": {"tests/docker-compose.yaml": ""},
+            "files": {"tests/test.sh": None},
         },
         "its own file system": {},
     }
