@@ -105,6 +105,16 @@ class SandboxSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class LiveInput:
+    """Two descriptors of the caller's, by which another thread talks to a running command."""
+
+    stdin: int
+    """The command reads this, in place of `Command.stdin`."""
+    stop: int
+    """Once this is readable, the command's time is up."""
+
+
+@dataclass(frozen=True, slots=True)
 class Command:
     argv: Sequence[str]
     timeout_s: float
@@ -121,6 +131,8 @@ class Command:
     """Bytes kept of each stream: past it, the start and the end with a note between them."""
     on_stdout: Callable[[bytes], None] | None = None
     """Sees every chunk as it arrives, kept or not."""
+    live: LiveInput | None = None
+    """Remote sandboxes do not offer it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,8 @@ from pytest_kbench.system.process import run_process
 
 MOUNTED_AT = "/.kbench/runtimes"
 COPY_TIMEOUT_S = 900
+_REVISION = 2
+"""Raise it when a copy's contents change."""
 
 
 def runtimes_folder() -> Path:
@@ -45,7 +47,7 @@ def _copy_from_host(program: str, stdlib: str, out: Path) -> None:
 
 
 def cached_runtime(runtime: Runtime, origin: list[str], fill: Callable[[Path], None]) -> Path:
-    name = f"{runtime}-{hashlib.sha256(repr(origin).encode()).hexdigest()[:12]}"
+    name = f"{runtime}-{hashlib.sha256(repr((_REVISION, origin)).encode()).hexdigest()[:12]}"
     folder = runtimes_folder() / name
     with locked(folder.with_suffix(".lock")):
         if not folder.is_dir():
@@ -68,7 +70,9 @@ def _add_launcher(runtime: Runtime, folder: Path, inside: str) -> None:
         files[folder / "own-path.cjs"] = f"process.argv[0] = process.execPath = '{launcher}';\n"
         start += f" --require {inside}/own-path.cjs"
     for stdlib in folder.glob("lib*/python3*"):
-        files[stdlib / "sitecustomize.py"] = f"import sys\nsys.executable = '{launcher}'\n"
+        files[stdlib / "sitecustomize.py"] = (
+            f"import sys\nif sys.prefix == sys.base_prefix:\n    sys.executable = '{launcher}'\n"
+        )
     (folder / "bin").mkdir()
     (folder / "bin").chmod(0o755)
     for file, text in (files | {folder / "bin" / runtime: f'#!/bin/sh\nexec {start} "$@"\n'}).items():

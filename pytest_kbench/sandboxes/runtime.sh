@@ -23,7 +23,8 @@ ldd "$@" 2>/dev/null | sed -n 's|^[[:space:]].*[[:space:]]\(/.*\) (0x.*|\1|p; s|
     case ${library##*/} in
     ld-*) cp -Lf "$library" "$out/libexec/loader" ;;
     # glibc loads these by itself, and so do the programs that were linked before it took them in.
-    libc.so.6) for part in nss_files.so.2 nss_dns.so.2 resolv.so.2 pthread.so.0 dl.so.2 rt.so.1 util.so.1 gcc_s.so.1; do
+    # Wheels and Node's addons take the last two for granted.
+    libc.so.6) for part in nss_files.so.2 nss_dns.so.2 resolv.so.2 pthread.so.0 dl.so.2 rt.so.1 util.so.1 gcc_s.so.1 stdc++.so.6; do
         [ ! -e "${library%/*}/lib$part" ] || cp -Lf "${library%/*}/lib$part" "$out/libs/"
     done ;;
     esac

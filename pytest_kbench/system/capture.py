@@ -62,6 +62,8 @@ class Pipes:
         self._stderr = _Stream(command.output_limit)
         self._unsent = memoryview(command.stdin)
         stdin, self._feed = os.pipe()
+        if command.live:
+            os.dup2(command.live.stdin, stdin, inheritable=False)
         self._streams: dict[int, _Stream] = {}
         outputs = []
         for stream in (self._stdout,) if command.merge_stderr else (self._stdout, self._stderr):
@@ -90,22 +92,24 @@ class Pipes:
     def pump(self, exited: int) -> bool:
         """Until the descriptor `exited` is readable. False if the time is up first."""
         deadline = CLOCK.now() + self._command.timeout_s
-        for descriptor in (exited, *self._streams):
+        endings = (exited, self._command.live.stop) if self._command.live else (exited,)
+        for descriptor in (*endings, *self._streams):
             self._poll.register(descriptor, select.POLLIN)
         os.set_blocking(self._feed, False)
         self._poll.register(self._feed, select.POLLOUT)
         try:
             while (left_s := deadline - CLOCK.now()) > 0:
                 for descriptor, _ in self._poll.poll(min(left_s, 3600) * 1000):
-                    if descriptor == exited:
-                        return True
+                    if descriptor in endings:
+                        return descriptor == exited
                     if descriptor == self._feed:
                         self._send()
                     else:
                         self._read(descriptor, _CHUNK)
             return False
         finally:
-            self._poll.unregister(exited)
+            for descriptor in endings:
+                self._poll.unregister(descriptor)
             if self._feed >= 0:
                 self._end_input()
 

@@ -125,11 +125,11 @@ class Commands:
                     Pipes(dataclasses.replace(command, stdin=b""), lambda: _fifo(next(ends)))
                 )
                 stdin, stdout, stderr = (f"{SHARED_AT}/{file.name}" for file in files[:3])
-                redirect = (
-                    f"echo {_STARTED}; exec <{stdin} >{stdout} 2>{'&1' if command.merge_stderr else stderr}"
-                )
+                redirect = f"echo {_STARTED}; exec >{stdout} 2>{'&1' if command.merge_stderr else stderr}"
+                redirect += "" if command.live else f" <{stdin}"
                 log = stack.enter_context(open(files[3], "w+b"))
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
+                fed = command.live.stdin if command.live else subprocess.DEVNULL
+                streams = {"stdin": fed, "stdout": log.fileno(), "stderr": log.fileno()}
             else:
                 pipes = stack.enter_context(Pipes(_after_greeting(command)))
                 redirect = f"echo {_STARTED}" + ("; exec 2>&1" if command.merge_stderr else "")
@@ -173,7 +173,7 @@ class Commands:
             flags.append(f"--env={alias}")
             if alias != name:
                 steps.append(f'export {name}="${alias}"; unset {alias}')
-        if command.stdin and not self._shared:
+        if command.live or (command.stdin and not self._shared):
             flags.append("--interactive")
         script = "; ".join([*steps, 'unset OLDPWD; exec "$@"'])
         shell = ["/bin/sh", "-c", script, "sh", *command.argv]

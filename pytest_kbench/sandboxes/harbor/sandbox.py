@@ -147,6 +147,9 @@ class RemoteSandbox:
         return fixed
 
     def exec(self, command: Command) -> Completed:
+        if command.live:
+            message = "a Harbor environment cannot talk to a running command"
+            raise TrialError(message, status="unsupported_capability", kind="unsupported_capability")
         spec, environment = self._spec, self._environment
         job, local = self._new_names()
         mark = f"{self._mark}.{local.name}."
