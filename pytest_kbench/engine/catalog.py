@@ -1,6 +1,7 @@
 """Benchmarks, harnesses and sandboxes by name, each made once per process."""
 
 import contextlib
+import functools
 import inspect
 import os
 import pkgutil
@@ -28,6 +29,7 @@ OTHER_OPTION_OWNERS = (
     "replay",
     "runner",
     "service",
+    "setup",
     "simulator",
 )
 """Prefixes of `--kbench-option` keys that are not the name of a benchmark, harness or sandbox."""
@@ -35,6 +37,7 @@ OTHER_OPTION_OWNERS = (
 FOLDER_HARNESSES = {
     "adapter.manifest.json": "pytest_kbench.harnesses.adapter.harness:Adapter",
     "runner.sh": "pytest_kbench.harnesses.runner:Runner",
+    "agent.toml": "pytest_kbench.harnesses.declared:from_folder",
 }
 """By the file that marks the folder, first match first. These take the settings and the folder."""
 
@@ -50,7 +53,17 @@ def pytest_kbench_benchmarks() -> Mapping[str, str]:
     }
 
 
-def pytest_kbench_harnesses() -> Mapping[str, str]:
+DECLARED_AGENTS = ("mini-swe-agent", "opencode", "qwen-code", "claude-agent-acp")
+"""Each is a file in `harnesses/agents`."""
+
+
+def _declared(name: str, settings: Settings) -> Harness:
+    from pytest_kbench.harnesses.declared import from_name
+
+    return from_name(name, settings)
+
+
+def pytest_kbench_harnesses() -> Mapping[str, str | Callable[[Settings], Harness]]:
     return {
         "oracle": "pytest_kbench.harnesses.controls:Oracle",
         "nop": "pytest_kbench.harnesses.controls:Nop",
@@ -58,6 +71,8 @@ def pytest_kbench_harnesses() -> Mapping[str, str]:
         "codex": "pytest_kbench.harnesses.agent_clis:Codex",
         "claude-code": "pytest_kbench.harnesses.agent_clis:ClaudeCode",
         "gemini-cli": "pytest_kbench.harnesses.agent_clis:GeminiCli",
+        **{name: functools.partial(_declared, name) for name in DECLARED_AGENTS},
+        "acp": "pytest_kbench.harnesses.declared:from_options",
         "kode-agent-sdk": "pytest_kbench.harnesses.kode:Kode",
         "command": "pytest_kbench.harnesses.command:RunCommand",
     }

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from pytest_kbench.engine.state import PYTHON, Engine, PlannedRun
 from pytest_kbench.harnesses.stored import Stored
 from pytest_kbench.records.benchmark import Dataset, Instance, Requirement
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.harness import Harness, HarnessInfo, Mode
+from pytest_kbench.records.harness import Harness, HarnessInfo, Mode, SetsUp, SetupPlace
 from pytest_kbench.records.run import FORMAT_VERSION, DatasetInfo, RunInfo, Shard, by_instance
 from pytest_kbench.records.sandbox import SandboxProvider
 from pytest_kbench.system.files import digest_paths
@@ -79,6 +79,14 @@ class Preflight:
             for name in ("harness_config", "options")
         }
         return info.model_copy(update=secret)
+
+    def set_up(self, run: PlannedRun, say: Callable[[str], None]) -> None:
+        """Install the agent. It may take minutes, so it follows every check."""
+        engine = self._engine
+        harness = engine.catalog.harness(run.harness) if run.harness and not engine.unready else None
+        if isinstance(harness, SetsUp):
+            for provider in self.sandboxes.get(run.folder, ()):
+                harness.set_up(SetupPlace(provider, engine.private_paths, say))
 
     def _repeatable(self, run: PlannedRun) -> bool:
         return run.key.benchmark == PYTHON or self._engine.catalog.benchmark(run.key.benchmark).repeatable

@@ -166,6 +166,8 @@ class Recorder:
                 if self._gates:
                     self._gates.check(info, engine.datasets.get(info.benchmark))
             sweep()
+            for run in planned:
+                preflight.set_up(run, self._terminal.say)
             if not settings.resume and len(described) > 1:
                 reserve(Path(run.folder) for run, _ in described)
             for run, info in described:

@@ -68,6 +68,11 @@ class Terminal:
             for warning in warnings:
                 reporter.write_line(printable(f"kbench warning: {warning}"), yellow=True)
 
+    def say(self, line: str) -> None:
+        if reporter := self._reporter:
+            reporter.write_line(printable(f"kbench: {line}"))
+            reporter.flush()
+
     def pace(self, in_flight: int, note: str | None) -> None:
         if self._reporter and self._runs and (note or in_flight > 1):
             self._reporter.write_line(f"  note: {note}" if note else f"  up to {in_flight} trials in flight")

@@ -19,7 +19,17 @@ from pytest_kbench.engine.state import Engine, PlannedTrial
 from pytest_kbench.gateway.models import TrialModels
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError, UsageError
-from pytest_kbench.records.harness import Harness, Mode, ModelAccess, SessionHarness, Task, TaskHarness, Turn
+from pytest_kbench.records.harness import (
+    Harness,
+    Mode,
+    ModelAccess,
+    SessionHarness,
+    SetsUp,
+    SetupPlace,
+    Task,
+    TaskHarness,
+    Turn,
+)
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.result import Flag, Result, Verdict
 from pytest_kbench.records.sandbox import (
@@ -76,6 +86,7 @@ class RunningTrial:
         self._mode: Mode = mode
         self._sandbox: Sandbox | None = None
         self._stack = contextlib.ExitStack()
+        self._in_sandbox = contextlib.ExitStack()
         self.models: TrialModels | None = None
 
     def open(self) -> None:
@@ -100,6 +111,8 @@ class RunningTrial:
             if key not in engine.checked_late:
                 engine.models.check(self.harness, self.model, self.isolation, ())
                 self.agent.probe(self.isolation)
+                if isinstance(self.agent, SetsUp):
+                    self.agent.set_up(SetupPlace(self._chosen(), self.private_paths))
                 engine.checked_late.add(key)
         except UsageError as error:
             raise NotStarted(str(error)) from error
@@ -131,6 +144,9 @@ class RunningTrial:
     def flag(self, kind: str, detail: str) -> None:
         if (flag := Flag(kind=kind, detail=detail)) not in self.flags:
             self.flags.append(flag)
+
+    def before_sandbox_ends(self, close: Callable[[], None]) -> None:
+        self._in_sandbox.callback(close)
 
     def doubt(self, error: TrialError) -> None:
         """For an error of the agent's sandbox. An agent that is root there can make it exit."""
@@ -176,7 +192,8 @@ class RunningTrial:
         self.in_place = spec.in_place is not None
         with self.grader_sandbox(spec) as self._sandbox:
             try:
-                yield self._sandbox
+                with self._in_sandbox:
+                    yield self._sandbox
             except TrialError as error:
                 self.doubt(error)
                 raise

@@ -180,6 +180,10 @@ class TrialModels:
         if outcome.status == "timeout" and not traffic.ruling and (ruling := time.was_cut_short()):
             traffic = dataclasses.replace(traffic, ruling=ruling)
             self._context.flag("unverified_excuse", "an agent can bring rate limits on itself")
+        never_called = self._meter and not (self._traced or traffic.healthy or outcome.trace)
+        crashed = outcome.status == "agent_error" and (outcome.failure_kind or "").startswith("exit_")
+        if crashed and never_called and self._harness.uses_model == "always":  # no model has had a say
+            outcome = dataclasses.replace(outcome, status="infra_error")
         if outcome.usage and traffic.usage is None:
             outcome = self._with_own_usage(outcome)
         outcome = settled(outcome, traffic, self._context.flag)

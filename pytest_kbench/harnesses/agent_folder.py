@@ -1,4 +1,4 @@
-"""The folder of a `runner.sh` agent or an adapter, and the private copy of it that a sandbox gets."""
+"""The folder of a user's agent, and the private copy of it that a sandbox gets."""
 
 import codecs
 import contextlib
@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_kbench.records.errors import TrialError, UsageError
@@ -26,6 +26,7 @@ class AgentFolder:
 
     def __init__(self, path: Path, entry: Path, settings: Settings) -> None:
         self.path = path.resolve()
+        self.entry = entry
         self._entry = os.path.relpath(entry, path)
         written = (
             settings.run_dir,
@@ -38,6 +39,7 @@ class AgentFolder:
         self._written = {str(place.resolve()) for place in written if place}
         self._copy: Path | None = None
 
+    @functools.cached_property
     def digest(self) -> str:
         """A hash of the names and contents of what is copied."""
         digest = hashlib.sha256()
@@ -56,22 +58,25 @@ class AgentFolder:
 
     def install(self, context: Context, fixed: str) -> str:
         """Put a copy at the sandbox's path `fixed`, and return where that is."""
+        target = context.sandbox.path(fixed)
+        context.sandbox.put(self.copy(context.private_paths), target)
+        return target
+
+    def copy(self, private_paths: Sequence[Path]) -> Path:
         if self._copy is None:
             stack = contextlib.ExitStack()
             weakref.finalize(self, stack.close)
             copy = stack.enter_context(scratch_folder()) / "agent"
-            self._fill(copy, context)
+            self._fill(copy, private_paths)
             self._copy = copy
-        target = context.sandbox.path(fixed)
-        context.sandbox.put(self._copy, target)
-        return target
+        return self._copy
 
-    def _fill(self, copy: Path, context: Context) -> None:
-        if self.path in context.private_paths:
+    def _fill(self, copy: Path, private_paths: Sequence[Path]) -> None:
+        if self.path in private_paths:
             raise TrialError(
                 f"{self.path} is both the agent and eval data or a run directory. Give the agent its own folder."
             )
-        inside = (path for path in context.private_paths if path.is_relative_to(self.path))
+        inside = (path for path in private_paths if path.is_relative_to(self.path))
         private = tuple(f"{path.relative_to(self.path)}/" for path in inside)
         for name in self._names:
             if name != self._entry and f"{name}/".startswith(private):

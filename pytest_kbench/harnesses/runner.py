@@ -2,17 +2,20 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pytest_kbench.harnesses.agent_folder import AgentFolder
+from pytest_kbench.harnesses.setup_phase import AgentSetup
 from pytest_kbench.records.errors import UsageError, field_problems
-from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Needs, Task
+from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Needs, SetupPlace, Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.sandbox import OUTPUT_LIMIT, Command, Completed, Isolation
 from pytest_kbench.records.settings import Settings
+from pytest_kbench.system.files import folder_name
 from pytest_kbench.system.text import tail
 
 LARGEST = 32 * 2**20
@@ -101,6 +104,10 @@ LONGEST_VARIABLE = 127 * 2**10
 """Linux refuses to start a program with a variable of 128 KiB, name included."""
 _END_OF_FLOOD = 2**20
 """As text, all that is kept of a flood could take four times its bytes."""
+_NO_NETWORK = re.compile(
+    rb"(?i)name resolution|failure resolving|not resolve host|EAI_AGAIN|ENOTFOUND|ENETUNREACH|"
+    rb"network is unreachable|failed to lookup address|tunnel connection failed|\(from versions: none\)"
+)
 
 
 class Runner(Harness):
@@ -108,8 +115,8 @@ class Runner(Harness):
         for key in settings.options:
             if key.startswith("runner."):
                 raise UsageError(f"--kbench-option {key}: runner.sh takes variables. Use --kbench-env.")
-        self._script = folder / "runner.sh"
-        self._folder = AgentFolder(folder, self._script, settings)
+        self._folder = AgentFolder(folder, folder / "runner.sh", settings)
+        self._setup = AgentSetup.of_folder(folder.name, self._folder, settings)
         self._info = HarnessInfo(name=folder.name)
 
     @property
@@ -117,56 +124,73 @@ class Runner(Harness):
         return self._info
 
     def probe(self, isolation: Isolation) -> str:
-        return self._folder.digest()
+        return self._folder.digest
+
+    def set_up(self, place: SetupPlace) -> None:
+        if self._setup:
+            self._setup.ensure(place)
 
     def needs(self, isolation: Isolation) -> Needs:
-        return Needs(folders=("/runner", "/output"))
+        needs = Needs(folders=("/runner", "/output"))
+        return self._setup.added_to(needs, isolation) if self._setup else needs
 
     def run(self, task: Task, context: Context) -> Outcome:
-        sandbox = context.sandbox
         home = self._folder.install(context, "/runner")
-        env = {
-            **context.agent_env(),
-            **_statement(task.instruction, context, home),
-            "WORKING_DIR": sandbox.workdir,
-            "OUTPUT_DIR": sandbox.path("/output"),
-            "INSTANCE_ID": context.instance_id,
-        }
+        env = context.agent_env() | (self._setup.env(context.isolation) if self._setup else {})
         if context.model:
             env.setdefault("KBENCH_MODEL", context.model)
-        if (context.scratch / "output").exists():  # the trajectory of this test's last run is counted already
-            sandbox.exec(Command(["rm", "-rf", f"{env['OUTPUT_DIR']}/trajectory.json"], 60))
-        done = sandbox.exec(
-            Command(["bash", f"{home}/runner.sh"], task.timeout_s, env=env, user=task.user, phase="agent")
-        )
-        context.files.write("artifacts/runner.stdout.txt", done.stdout, kind="stdout")
-        context.files.write("artifacts/runner.stderr.txt", done.stderr, kind="stderr")
-        said = done.stdout[-_END_OF_FLOOD:] if len(done.stdout) > OUTPUT_LIMIT else done.stdout
-        outcome = dataclasses.replace(
-            self._ending(done, context),
-            final_text=said.decode(errors="replace").strip(),
-            native={"exitCode": done.exit_code, "timedOut": done.timed_out, "truncated": done.truncated},
-        )
-        return _with_output(outcome, context)
+        return run_script("runner.sh", ["bash", f"{home}/runner.sh"], env, task, context, home=home)
 
-    def _ending(self, done: Completed, context: Context) -> Outcome:
-        kind = f"exit_{done.exit_code}"
-        if done.timed_out:
-            return Outcome(status="timeout", failure_kind=kind)
-        if done.exit_code == 0:
-            return Outcome()
-        lines = [f"runner.sh exited with code {done.exit_code}.", tail(done.stderr or done.stdout)]
-        if done.out_of_memory:
-            lines.append("It ran out of memory.")
-        if context.isolation == "none" and any(
-            f" {quote}{path}/" in lines[1] for path in ("/runner", "/output") for quote in ("", "'", '"')
-        ):
-            lines.append(
-                'The local sandbox has no /runner or /output. Write "$(dirname "$0")" and "$OUTPUT_DIR", '
-                "or use --kbench-sandbox=bwrap."
-            )
-        error = ErrorInfo(message="\n".join(filter(None, lines)))
-        return Outcome(status="agent_error", failure_kind=kind, error=error)
+
+def run_script(
+    name: str, argv: list[str], env: dict[str, str], task: Task, context: Context, *, home: str
+) -> Outcome:
+    """Run a command as Benchspan runs its script. It needs `/output`, and `home` for a long task's file."""
+    sandbox, stem = context.sandbox, f"artifacts/{folder_name(name.removesuffix('.sh'))}"
+    env = {
+        **env,
+        **_statement(task.instruction, context, home),
+        "WORKING_DIR": sandbox.workdir,
+        "OUTPUT_DIR": sandbox.path("/output"),
+        "INSTANCE_ID": context.instance_id,
+    }
+    if (context.scratch / "output").exists():  # the trajectory of this test's last run is counted already
+        sandbox.exec(Command(["rm", "-rf", f"{env['OUTPUT_DIR']}/trajectory.json"], 60))
+    done = sandbox.exec(Command(argv, task.timeout_s, env=env, user=task.user, phase="agent"))
+    context.files.write(f"{stem}.stdout.txt", done.stdout, kind="stdout")
+    context.files.write(f"{stem}.stderr.txt", done.stderr, kind="stderr")
+    said = done.stdout[-_END_OF_FLOOD:] if len(done.stdout) > OUTPUT_LIMIT else done.stdout
+    outcome = dataclasses.replace(
+        _ending(name, done, context),
+        final_text=said.decode(errors="replace").strip(),
+        native={"exitCode": done.exit_code, "timedOut": done.timed_out, "truncated": done.truncated},
+    )
+    return _with_output(outcome, context)
+
+
+def _ending(name: str, done: Completed, context: Context) -> Outcome:
+    kind = f"exit_{done.exit_code}"
+    if done.timed_out:
+        return Outcome(status="timeout", failure_kind=kind)
+    if done.exit_code == 0:
+        return Outcome()
+    lines = [f"{name} exited with code {done.exit_code}.", tail(done.stderr or done.stdout)]
+    if done.out_of_memory:
+        lines.append("It ran out of memory.")
+    if context.isolation == "none" and any(
+        f" {quote}{path}/" in lines[1] for path in ("/runner", "/output") for quote in ("", "'", '"')
+    ):
+        lines.append(
+            'The local sandbox has no /runner or /output. Write "$(dirname "$0")" and "$OUTPUT_DIR", '
+            "or use --kbench-sandbox=bwrap."
+        )
+    if name == "runner.sh" and _NO_NETWORK.search(done.stdout[-(2**14) :] + done.stderr[-(2**14) :]):
+        lines.append(
+            "It could not reach the network. If it was installing the agent, move that to a setup.sh beside it, "
+            'which runs once, with the network, and start the agent from "$SETUP_DIR/bin".'
+        )
+    error = ErrorInfo(message="\n".join(filter(None, lines)))
+    return Outcome(status="agent_error", failure_kind=kind, error=error)
 
 
 def _statement(instruction: str, context: Context, home: str) -> dict[str, str]:

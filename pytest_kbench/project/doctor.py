@@ -34,7 +34,7 @@ from pytest_kbench.runs.store import DEFAULT_RUNS
 from pytest_kbench.sandboxes.container.engine import check_emulation
 from pytest_kbench.system.secrets import Redactor
 
-_UNCHECKED = ("local", "harbor", "oracle", "nop", "builtin", "command")
+_UNCHECKED = ("local", "harbor", "oracle", "nop", "builtin", "command", "acp")
 """They need no program, or one that only their option names."""
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from pytest_kbench.records.outcome import Outcome
-from pytest_kbench.records.sandbox import Isolation, Mount, Runtime, Sandbox
+from pytest_kbench.records.sandbox import Isolation, Mount, Runtime, Sandbox, SandboxProvider
 from pytest_kbench.records.settings import Settings
 
 Mode = Literal["task", "session"]
@@ -199,6 +199,9 @@ class Context(Protocol):
     def flag(self, kind: str, detail: str) -> None:
         """Add to the result's `integrity` list."""
 
+    def before_sandbox_ends(self, close: Callable[[], None]) -> None:
+        """For what a harness keeps open in `sandbox` between the turns of a chat."""
+
 
 class Harness(Protocol):
     """Its factory takes the `Settings`, and raises a `UsageError` for bad input."""
@@ -224,3 +227,18 @@ class TaskHarness(Harness, Protocol):
 class SessionHarness(Harness, Protocol):
     def step(self, turn: Turn, context: Context) -> Outcome:
         """Choose one action: a tool call, or text for the user."""
+
+
+@dataclass(frozen=True, slots=True)
+class SetupPlace:
+    """What the engine gives a set-up."""
+
+    provider: SandboxProvider
+    private_paths: Sequence[Path]
+    say: Callable[[str], None] = lambda line: None
+
+
+@runtime_checkable
+class SetsUp(Protocol):
+    def set_up(self, place: SetupPlace) -> None:
+        """After `probe`, before any trial. A failure is a `UsageError`."""

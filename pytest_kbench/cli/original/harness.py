@@ -1,5 +1,6 @@
 """`kbench harness`, and how the original command describes a harness."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import click
 
 from pytest_kbench.cli.arguments import BENCHMARK, flag, own_flag_names
 from pytest_kbench.cli.output import print_json
-from pytest_kbench.engine.catalog import Catalog
+from pytest_kbench.engine.catalog import DECLARED_AGENTS, Catalog
+from pytest_kbench.engine.state import Engine
 from pytest_kbench.harnesses.adapter.manifest import MANIFEST, MODE_OF, SCHEMA, capabilities
 from pytest_kbench.harnesses.probe_report import ProbeCheck, ProbeReport
 from pytest_kbench.project.launch import in_project
 from pytest_kbench.records.errors import UsageError, choices
-from pytest_kbench.records.harness import HarnessInfo, Mode
+from pytest_kbench.records.harness import HarnessInfo, Mode, SetsUp, SetupPlace
 from pytest_kbench.reports.blocks import one_line
 
 ADAPTER = "custom-adapter"
@@ -54,6 +56,11 @@ DESCRIPTORS = {
         ),
         Descriptor(ADAPTER, "workflow", "Your own agent, named with --adapter.", _TRACED, needs_model=False),
         Descriptor("builtin", "sdk", "A minimal agent with one shell tool. It needs only a key.", _TRACED),
+        *(
+            Descriptor(name, "cli", "Installed on first use.", _CLI, _CODING, modes=("task",))
+            for name in DECLARED_AGENTS
+        ),
+        Descriptor("acp", "cli", "Any Agent Client Protocol agent.", _CLI, _CODING, False, ("task",)),
         Descriptor("oracle", "workflow", "Applies the reference solution.", needs_model=False),
         Descriptor("nop", "workflow", "Does nothing.", needs_model=False),
     )
@@ -175,3 +182,28 @@ def validate(name: str, benchmark: str) -> int:
         report = in_project(lambda engine: _fit(engine.catalog, name, benchmark), optional=True)
     print_json(report)
     return 0 if report["validation"]["ok"] else 2
+
+
+@harness.command()
+@flag("--harness", "name", metavar="NAME|FOLDER", required=True, help="As for --kbench-harness.")
+@flag(
+    "--sandbox",
+    metavar="NAME",
+    help="The one that its trials will use. By default, that of a task with no image.",
+)
+@click.option("--option", "options", metavar="KEY=VALUE", multiple=True, help="As for --kbench-option.")
+def setup(name: str, sandbox: str | None, options: tuple[str, ...]) -> None:
+    """Install an agent now, as its first run would, so that the run needs no package index."""
+
+    def set_up(engine: Engine) -> str:
+        made = engine.catalog.harness(name)
+        provider = engine.placement.choose(sandbox or engine.settings.sandbox, "nothing", made.info, "task")
+        version = made.probe(provider.isolation)
+        if isinstance(made, SetsUp):
+            made.set_up(
+                SetupPlace(provider, engine.private_paths, lambda line: print(line, file=stderr, flush=True))
+            )
+        return " ".join(filter(None, (made.info.name, version, f"is ready for {provider.name}")))
+
+    with open(os.dup(2), "w") as stderr:  # pytest will capture the usual one
+        click.echo(in_project(set_up, [f"--kbench-option={option}" for option in options]))

@@ -14,8 +14,9 @@ from typing import Any
 from pytest_kbench.harnesses.adapter.manifest import MANIFEST, MODE_OF, Manifest, manifest_file, read_manifest
 from pytest_kbench.harnesses.adapter.outcome import read_outcome
 from pytest_kbench.harnesses.agent_folder import AgentFolder, is_saved_for_windows
+from pytest_kbench.harnesses.setup_phase import AgentSetup
 from pytest_kbench.records.errors import UsageError
-from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Mode, Needs, Task, Turn
+from pytest_kbench.records.harness import Context, Harness, HarnessInfo, Mode, Needs, SetupPlace, Task, Turn
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.sandbox import Command, Completed, Isolation, Mount, Runtime, Sandbox
 from pytest_kbench.records.settings import Settings
@@ -51,6 +52,7 @@ class Adapter(Harness):
         if problem := entry_problem(manifest, self._entry):
             raise UsageError(f"{file}: {problem}")
         self._folder = AgentFolder(self._home, self._entry, settings)
+        self._setup = AgentSetup.of_folder(manifest.id, self._folder, settings)
         self._mounts = [Path(os.path.normpath(self._home / mount)) for mount in manifest.mounts]
         self._launcher = _LAUNCHERS.get(manifest.kind)
         self._runtimes = tuple(dict.fromkeys(filter(None, (self._launcher, *manifest.runtimes))))
@@ -80,14 +82,18 @@ class Adapter(Harness):
         for mount in self._mounts:
             if not mount.exists():
                 raise UsageError(f"{self._home / MANIFEST}: mounts: {mount} does not exist.")
-        return f"{self.manifest.version}+{self._folder.digest()}"
+        return f"{self.manifest.version}+{self._folder.digest}"
+
+    def set_up(self, place: SetupPlace) -> None:
+        if self._setup:
+            self._setup.ensure(place)
 
     def needs(self, isolation: Isolation) -> Needs:
         needs = Needs(runtimes=self._runtimes, folders=(_HOME, _INPUT))
-        if isolation == "none":
-            return needs
-        mounts = tuple(Mount(path, str(path)) for path in self._mounts)
-        return dataclasses.replace(needs, mounts=mounts, hidden=self._secrets)
+        if isolation != "none":
+            mounts = tuple(Mount(path, str(path)) for path in self._mounts)
+            needs = dataclasses.replace(needs, mounts=mounts, hidden=self._secrets)
+        return self._setup.added_to(needs, isolation) if self._setup else needs
 
     @functools.cached_property
     def _secrets(self) -> tuple[Path, ...]:
@@ -170,7 +176,7 @@ class Adapter(Harness):
     def _env(self, context: Context) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if name.startswith(_BRIDGE_PREFIX)}
         env |= {f"KBENCH_{name.upper()}": _program(name, context) for name in self.manifest.runtimes}
-        env |= context.agent_env()
+        env |= context.agent_env() | (self._setup.env(context.isolation) if self._setup else {})
         if context.settings.api_key_env and (access := context.model_access()):
             env[context.settings.api_key_env] = access.api_key
         return env

@@ -103,7 +103,10 @@ def _mcp_entry(server: McpServer) -> dict[str, Any]:
 class ClaudeCode(AgentCli):
     info = cli_info("claude-code", "anthropic")
     package = Package(
-        name="@anthropic-ai/claude-code", command="claude", binary="@anthropic-ai/claude-code-*/claude"
+        name="@anthropic-ai/claude-code",
+        command="claude",
+        tested="2.1.358",
+        binary="@anthropic-ai/claude-code-*/claude",
     )
     help_strings: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "print-mode": ("--print",),

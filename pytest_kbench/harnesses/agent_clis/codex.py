@@ -89,7 +89,9 @@ def _failure(message: str) -> Failure:
 
 class Codex(AgentCli):
     info = cli_info("codex", "openai", ("stdio", "streamable-http"))
-    package = Package(name="@openai/codex", command="codex", binary="@openai/codex-*/vendor/*/bin/codex")
+    package = Package(
+        name="@openai/codex", command="codex", tested="0.177.3", binary="@openai/codex-*/vendor/*/bin/codex"
+    )
     help_args = ("exec", "--help")
     help_strings: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "exec-subcommand": ("exec", "--skip-git-repo-check"),

@@ -113,7 +113,7 @@ def _mcp_entry(server: McpServer) -> dict[str, Any]:
 
 class GeminiCli(AgentCli):
     info = cli_info("gemini-cli", "gemini")
-    package = Package(name="@google/gemini-cli", command="gemini")
+    package = Package(name="@google/gemini-cli", command="gemini", tested="0.72.0")
     help_strings: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "prompt-mode": ("--prompt",),
         "output-format": ("--output-format",),

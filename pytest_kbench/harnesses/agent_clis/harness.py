@@ -17,6 +17,7 @@ from pytest_kbench.harnesses.agent_clis.program import Package
 from pytest_kbench.harnesses.event_stream import ODD_SHAPE, Event, EventStream, json_objects
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeReport
+from pytest_kbench.harnesses.setup_phase import ExactVersion
 from pytest_kbench.harnesses.task_tools import McpTools
 from pytest_kbench.providers.access import PROVIDERS, find_upstream, missing_key, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
@@ -43,6 +44,8 @@ _STREAM_LIMIT = 64 * 2**20
 class CliOptions(Options):
     args: str = ""
     """More arguments for the CLI, as a shell would split them."""
+    version: ExactVersion | None = None
+    """Fetch this one with npm, and leave the user's own install aside."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,11 +124,16 @@ class AgentCli(abc.ABC):
         self._settings = settings
         self._counted: dict[str, Usage | None] = {}
         """What each chat's session has used so far."""
+        options = settings.options_for(self.info.name, CliOptions)
         self._installation = Installation(
-            self.info.name, self.package, home_variable=self.home_variable, env=self.fixed_env
+            self.info.name,
+            self.package,
+            home_variable=self.home_variable,
+            env=self.fixed_env,
+            wanted=options.version,
         )
         try:
-            self._extra_args = shlex.split(settings.options_for(self.info.name, CliOptions).args)
+            self._extra_args = shlex.split(options.args)
         except ValueError as error:
             raise UsageError(f"--kbench-option {self.info.name}.args: {error}.") from error
 

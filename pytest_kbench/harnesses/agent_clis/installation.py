@@ -13,7 +13,7 @@ from typing import Any
 from pytest_kbench.harnesses.agent_clis.program import Package, Platform, Program
 from pytest_kbench.harnesses.event_stream import ODD_SHAPE
 from pytest_kbench.harnesses.probe_report import ProbeCheck, ProbeReport
-from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import Context, Needs, TrialFiles
 from pytest_kbench.records.sandbox import Command, Completed, Isolation, Mount
 from pytest_kbench.system.process import run_process
@@ -27,7 +27,16 @@ _CLOUD = Platform("linux", "x64")
 
 
 class Installation:
-    def __init__(self, harness: str, package: Package, *, home_variable: str, env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        harness: str,
+        package: Package,
+        *,
+        home_variable: str,
+        env: Mapping[str, str],
+        wanted: str | None,
+    ) -> None:
+        self._wanted = wanted
         self._harness = harness
         self._package = package
         self._home_variable = home_variable
@@ -37,6 +46,9 @@ class Installation:
         name, install = self._package.command, f"npm install -g {self._package.name}"
         if self._command is None:
             error = f"{self._harness} needs the program `{name}`, which is not on PATH. Install it: {install}"
+            error += (
+                f"\nOr let kbench fetch it: --kbench-option {self._harness}.version={self._package.tested}"
+            )
             return ProbeReport(ok=False, command=name, errors=[error])
         asked = self._ask(*help_args)
         text = (asked.stdout + asked.stderr).decode(errors="replace")
@@ -100,16 +112,27 @@ class Installation:
 
     @functools.cached_property
     def _command(self) -> Path | None:
+        if self._installed_for_user:
+            return self._installed_for_user.entry
         search = os.pathsep.join([*os.get_exec_path(), os.path.expanduser("~/.local/bin")])
         found = shutil.which(self._package.command, path=search)
         return Path(found).absolute() if found else None
 
     @functools.cached_property
     def _installed(self) -> Program | None:
-        return self._package.installed(self._command) if self._command else None
+        return self._installed_for_user or (self._command and self._package.installed(self._command))
+
+    @functools.cached_property
+    def _installed_for_user(self) -> Program | None:
+        try:
+            return self._package.fetched(self._wanted, Platform.of_host()) if self._wanted else None
+        except TrialError as error:
+            raise UsageError(f"--kbench-option {self._harness}.version: {error}") from error
 
     @functools.cached_property
     def _version(self) -> str | None:
+        if self._wanted:
+            return self._wanted
         if self._installed and self._installed.on_node:  # asking would take seconds
             with contextlib.suppress(OSError, *ODD_SHAPE):
                 return str(json.loads((self._installed.root / "package.json").read_bytes())["version"])

@@ -71,6 +71,8 @@ class Package:
 
     name: str
     command: str
+    tested: str
+    """The version that its harness was written against."""
     binary: str | None = None
     """Where its binary is, as a glob below `node_modules`. Starting it directly spares Node."""
 
@@ -109,7 +111,7 @@ class Package:
 
     def _install(self, version: str, target: Platform, folder: Path) -> None:
         wanted = f"{self.name}@{version}"
-        problem = f"this sandbox needs {wanted} for {target}"
+        problem = f"{wanted} is needed for {target}"
         if not shutil.which("npm"):
             raise TrialError(f"{problem}, and npm, which would fetch it, is not installed", kind="enoent")
         aside = folder.with_suffix(".partial")
