@@ -12,7 +12,7 @@ from tests.support.toy import toy_project
 pytestmark = pytest.mark.slow
 INSTANCE = "sample__textkit-1"
 DEFAULT_IMAGE = "docker.io/library/python:3.13-slim-bookworm"
-FIX = Shell("sed -i s/lstrip/strip/ textkit/slug.py")
+FIX = Shell("sed s/lstrip/strip/ textkit/slug.py > /tmp/fixed && cp /tmp/fixed textkit/slug.py")
 CHAT, MESSAGES, GEMINI = "openrouter/some/model", "anthropic/claude-sonnet-4-6", "gemini/gemini-2.5-pro"
 MODELS = {
     "mini-swe-agent": ("openai/gpt-4.1", CHAT, MESSAGES, GEMINI),
@@ -80,8 +80,8 @@ def test_chats(project, name, bwrap):
     test = """
         def test_chat(kbench_harness):
             chat = kbench_harness.chat()
-            assert chat.say("My order is A100.").final_text == "Noted."
-            assert chat.say("Which order is mine?").final_text == "A100"
+            assert chat.say("My order is A100.").text == "Noted."
+            assert chat.say("Which order is mine?").text == "A100"
     """
     project.write("test_chat.py", test)
 

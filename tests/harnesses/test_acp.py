@@ -127,8 +127,8 @@ def test_a_folder_with_agent_toml_chats_in_one_process(project, sandbox, request
         def test_chat(kbench_harness):
             chat = kbench_harness.chat()
             chat.say("one")
-            assert json.loads(chat.say("long" * 100_000).final_text)["heard"] == [3, 400_000]
-            assert json.loads(kbench_harness.chat().say("anew").final_text)["heard"] == [4]
+            assert json.loads(chat.say("long" * 100_000).text)["heard"] == [3, 400_000]
+            assert json.loads(kbench_harness.chat().say("anew").text)["heard"] == [4]
     """
     project.write("test_chat.py", test)
     done = project.pytest("--kbench-harness=./mine", *options)
