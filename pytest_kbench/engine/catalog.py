@@ -190,6 +190,10 @@ class Catalog:
             choice = os.path.abspath(self._settings.root / os.fspath(choice))
         if not isinstance(choice, str):
             return self._from_object(choice)
+        if choice in (*DECLARED_AGENTS, "acp") and any(
+            (self._here / choice / marker).is_file() for marker in FOLDER_HARNESSES
+        ):
+            choice = f"./{choice}"  # a project may have had this folder before we had the name
         if choice.lower() in self._factories["harness"]:
             choice = choice.lower()
         elif choice not in self._factories["harness"] and ("harness", choice) not in self._made:

@@ -237,7 +237,8 @@ def _installers(isolation: Isolation) -> list[Mount]:
 
 def _index_access() -> tuple[dict[str, str], list[Mount]]:
     """This machine's package indexes, proxies and CAs, as the sandboxes that run its programs get them."""
-    env, mounts = host_settings(), []
+    env = host_settings()
+    mounts: list[Mount] = []
     for name, value in env.items():
         paths = [value] if name in CA_VARIABLES else re.findall(r"(?<=file://)/\S+", value)
         for path in filter(os.path.exists, paths):

@@ -14,7 +14,7 @@ from typing import Any
 import pytest_kbench
 from pytest_kbench.benchmarks.scenarios.suite import Suite, load_suite
 from pytest_kbench.checks.judge import DEFAULT_MODELS, judge_model
-from pytest_kbench.engine.catalog import Catalog
+from pytest_kbench.engine.catalog import DECLARED_AGENTS, Catalog
 from pytest_kbench.engine.state import Engine
 from pytest_kbench.project.evaluation import NoScenarios, scenario_folder
 from pytest_kbench.project.launch import in_project, judge_access
@@ -232,7 +232,12 @@ def _of_programs(catalog: Catalog, settings: Settings) -> Iterator[Diagnosis]:
         return "works"
 
     def harness(name: str) -> str:
-        return " ".join(filter(None, ("works", catalog.harness(name).probe("none"))))
+        version = catalog.harness(name).probe("none")
+        return (
+            f"{version} is installed on first use"
+            if name in DECLARED_AGENTS
+            else " ".join(filter(None, ("works", version)))
+        )
 
     def tau2() -> str:
         dataset = catalog.benchmark("tau2").load(settings.dataset if is_chosen else None)

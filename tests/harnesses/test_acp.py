@@ -195,6 +195,12 @@ def test_a_named_agent_has_a_pinned_version_that_the_user_can_change(name):
         from_name(name, Settings(options={f"{name}.version": "latest"}))
 
 
+def test_a_projects_folder_keeps_its_name(project):
+    project.write("opencode/runner.sh", "echo mine")
+    project.pytest(*toy_project(project, ["a"]), "--kbench-harness=opencode", "--kbench-run-dir=run")
+    assert project.results()["a"]["finalText"] == "mine"
+
+
 def test_a_model_whose_api_the_agent_lacks_is_refused():
     with pytest.raises(UsageError, match="speaks the API messages"):
         from_name("claude-agent-acp", Settings(models=("openai/gpt-5",))).probe("namespace")

@@ -120,7 +120,7 @@ class Installation:
 
     @functools.cached_property
     def _installed(self) -> Program | None:
-        return self._installed_for_user or (self._command and self._package.installed(self._command))
+        return self._installed_for_user or (self._package.installed(self._command) if self._command else None)
 
     @functools.cached_property
     def _installed_for_user(self) -> Program | None:

@@ -142,6 +142,21 @@ def test_a_wrapper_script_gives_way_to_one_fetched_build(project, sandbox, reque
     )
 
 
+def test_a_version_is_fetched_on_request(project, tmp_path):
+    project.env["KBENCH_CACHE_DIR"] = str(tmp_path / "cache")
+    assert "--kbench-option codex.version=0." in run(project, "codex").text
+    project.write("bin/npm", "#!/bin/sh\necho no such version >&2; exit 1", executable=True)
+    refused = run(project, "codex", "--kbench-option=codex.version=4.5.6")
+    assert refused.code == 4 and "no such version" in refused.text
+
+    program = project.write("fetched", f'{FETCHED_CODEX}echo "{HELP}"', executable=True)
+    project.write("bin/npm", NPM.format(log=project.path / "npm.log", program=program), executable=True)
+    done = run(project, "codex", "--kbench-option=codex.version=4.5.6")
+    assert [result.get("finalText") for result in project.results().values()] == ["the fetched one"] * 2, done
+    assert project.json("run/run.json")["harnessVersion"] == "4.5.6"
+    assert (project.path / "npm.log").read_text().count("@openai/codex@4.5.6") == 1
+
+
 def test_a_timeout_names_its_phase_and_keeps_the_stream_so_far(project):
     event = {"type": "item.started", "item": {"id": "1", "type": "command_execution", "command": "make"}}
     install(project, "codex", f"echo '{json.dumps(event)}'; PATH=/usr/bin:/bin sleep 100")
