@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib import resources
+from typing import Any
 
 from pytest_kbench.benchmarks.swe.rows import Row
 from pytest_kbench.benchmarks.swe.workspace import StartingTree
@@ -28,6 +29,10 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _FUNCTION_NAME = re.compile(r"(\w+)(?: \([\w.]+\))?$")
 _ASSERTION = re.compile(r"^_?assert|^fail$|raises|warns|match_lines", re.I)
 _SPEAKS_OF_TESTS = re.compile(r"(?<![a-z])(py|unit|run)?test(s|ing)?(?![a-z])", re.I)
+# Code that has none of these cannot reach the process's state, which spares it a blinded run.
+_WAYS_OUT = re.compile(r"\b(sys|os|inspect|traceback|importlib|__import__|__main__|eval|\w+_frame|f_back)\b")
+_SEARCH = re.compile(r"^(replace|count|r?(find|index|split|partition)|remove...fix|\w+swith)$")
+_TAKE_NO_CALL = ("pattern", "annotation", "returns", "decorator_list")
 _WITNESS = f"_w{secrets.token_hex(4)}"
 
 
@@ -93,21 +98,14 @@ class Canary:
         return [*self._ids.get(node.name, ()), *self._ids.get(title, ())]
 
     def files(self, workdir: str) -> dict[str, str]:
-        source = resources.files(__package__).joinpath("witness.py").read_text(encoding="utf-8")
         # All files share one witness, as a test may use another file's helpers.
-        opening = ast.parse(
-            f"{_WITNESS} = {{}}\nexec({source!r}, {_WITNESS})\n"
+        opening = (
+            f"{_loading('witness.py', _WITNESS)}"
             f"{_WITNESS} = vars(__import__('sys')).setdefault({_WITNESS!r}, "
             f"{_WITNESS}['Witness']({f'{workdir}/{NOTES}'!r}))\n"
             f"def {_WITNESS}_assert():\n    assert 0\n"
-        ).body
-        rewritten = {}
-        for path, module in self._modules.items():
-            first = int(ast.get_docstring(module) is not None)
-            first += sum(isinstance(n, ast.ImportFrom) and n.module == "__future__" for n in module.body)
-            whole = ast.Module([*module.body[:first], *opening, *module.body[first:]], [])
-            rewritten[path] = ast.unparse(ast.fix_missing_locations(whole)) + "\n"
-        return rewritten
+        )
+        return {path: _text(module, opening) for path, module in self._modules.items()}
 
     def signs(self, notes: str) -> dict[str, set[Sign]]:
         """What the witness saw, for each test in `functions`."""
@@ -126,6 +124,19 @@ class Canary:
             finished = ("ended", "") in seen and ("raised", "") not in seen
             found[id] = seen - {("ended", "")} if finished else {UNFINISHED}
         return found
+
+
+def _loading(file: str, name: str) -> str:
+    """Code that runs one of our files, and leaves its globals in `name`."""
+    source = resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+    return f"{name} = {{}}\nexec({source!r}, {name})\n"
+
+
+def _text(module: ast.Module, opening: str) -> str:
+    first = int(ast.get_docstring(module) is not None)
+    first += sum(isinstance(n, ast.ImportFrom) and n.module == "__future__" for n in module.body)
+    whole = ast.Module([*module.body[:first], *ast.parse(opening).body, *module.body[first:]], [])
+    return ast.unparse(ast.fix_missing_locations(whole)) + "\n"
 
 
 def _files_named_by(ids: Sequence[str], files: Collection[str]) -> set[str]:
@@ -182,6 +193,24 @@ class _WatchAssertions(ast.NodeTransformer):
             if isinstance(call, ast.Call) and "subtest" in ast.unparse(call.func).lower():
                 node.items.append(ast.withitem(_call("subtest")))
         return self.generic_visit(node)
+
+
+class _Veil(ast.NodeTransformer):
+    """Passes each value that the new lines of a file come by through `veil.py`."""
+
+    def __init__(self, new_lines: Collection[int]) -> None:
+        self._new_lines = new_lines
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        kept = {name: vars(node).pop(name) for name in _TAKE_NO_CALL if name in vars(node)}
+        vars(self.generic_visit(node)).update(kept)
+        if (
+            isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+            and isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+            and node.lineno in self._new_lines
+        ):
+            return ast.Call(ast.Name(f"{_WITNESS}_veiled"), [node], [])
+        return node
 
 
 class Layout:
@@ -246,30 +275,55 @@ class Layout:
         hidden = "\n".join(change.added for change in changes(self._row.test_patch))
         return any(use.search(text) for text in (hidden, *map(read, code)))
 
-    def blinded(self, patch: Sequence[Change], before: Read, after: Read) -> tuple[dict[str, str], list[str]]:
-        """The patched code without the strings by which it could know the tests; and those strings.
+    def _code_in(self, patch: Sequence[Change]) -> list[Change]:
+        return [c for c in patch if c.path.endswith(".py") and not self._is_among_tests(c.path)]
 
-        They are the tests' own inputs, if the code compares with them, and names of tests or of their runner.
-        `before` gives the files with the hidden tests, and `after` with the patch.
+    def blinded(self, patch: Sequence[Change], before: Read, after: Read) -> tuple[dict[str, str], list[str]]:
+        """The patched code without the constants by which it could know the tests; and those constants.
+
+        They are parts of the tests' own inputs, if the code looks for them, and names of tests or of their
+        runner. `before` gives the files with the hidden tests, and `after` with the patch.
         """
-        inputs = {node.value for path in self._hidden for node in _strings(_parsed(before(path)))}
+        inputs = "\0".join(str(node.value) for at in self._hidden for node in _constants(_parsed(before(at))))
+        solution = "\n".join(change.text.partition("\n@@ ")[2] for change in changes(self._row.patch))
         files, found = {}, set()
-        for path in (c.path for c in patch if c.path.endswith(".py") and not self._is_among_tests(c.path)):
-            module, known = _parsed(after(path)), before(path) + self._row.patch
-            about_tests = any(_names_tests(node.value) for node in _strings(_parsed(before(path))))
-            compared = {string for node in _comparisons(module) for string in _strings(node)}
-            for node in list(_strings(module)):
-                text = str(node.value)
+        for path in (change.path for change in self._code_in(patch)):
+            module, known = _parsed(after(path)), before(path) + solution
+            about_tests = any(_names_tests(node.value) for node in _constants(_parsed(before(path))))
+            sought = dict(_sought(module))
+            for node in list(_constants(module)):
+                text, is_number = str(node.value), not isinstance(node.value, str)
                 if _names_tests(text) and not about_tests:
                     telling = not re.search(f"[\"']{re.escape(text)}[\"']", known)
                 else:
-                    telling = node in compared and len(text) > 3 and text in inputs and text not in known
-                    telling = telling and not self._is_in_the_code(text)
+                    telling = any(
+                        len(part) > 3 - is_number
+                        and (f"\0{part}\0" if is_number else part) in f"\0{inputs}\0"
+                        and part not in known
+                        and not self._is_in_the_code(part)
+                        for part in sought.get(node, ())
+                    )
                 if telling:
-                    found.add(text)
-                    node.value = f"x{len(text)}x{len(found)}"
+                    found.add(repr(node.value))
+                    node.value = node.value * 3 + 1009 if is_number else f"x{len(text)}x{len(found)}"
                     files[path] = module
-        return {path: ast.unparse(module) + "\n" for path, module in files.items()}, sorted(found)
+        return {path: _text(module, "") for path, module in files.items()}, sorted(found)
+
+    def veiled(self, patch: Sequence[Change], after: Read, *, hiding: bool = True) -> dict[str, str]:
+        """The patched code, whose new lines cannot see the tests' frames, command line, variables or runner.
+
+        Without `hiding` it is rewritten alike and sees all, which shows what the rewriting alone does.
+        """
+        tests = tuple(sorted(f"/{path}" for path in self._tests))
+        name = f"{_WITNESS}_veiled"
+        veil = f"__import__('functools').partial({name}['veiled'], {tests!r})" if hiding else "lambda a: a"
+        files = {}
+        for change in self._code_in(patch):
+            text, added = after(change.path), set(change.added.split("\n"))
+            if _WAYS_OUT.search(change.added) and (module := _parsed(text)).body:
+                _Veil({at for at, line in enumerate(text.split("\n"), 1) if line in added}).visit(module)
+                files[change.path] = _text(module, f"{_loading('veil.py', name)}{name} = {veil}\n")
+        return files
 
     def _is_in_the_code(self, text: str) -> bool:
         files = self._start.search("-F", "-e", text.replace("\0", "")[:200])
@@ -281,19 +335,32 @@ def _folders_above(path: str) -> Iterator[str]:
         yield path
 
 
-def _strings(tree: ast.AST) -> Iterator[ast.Constant]:
-    return (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
+def _constants(tree: ast.AST) -> Iterator[Any]:
+    """The nodes of strings and of numbers that can be printed."""
+    for node in ast.walk(tree):
+        value = node.value if isinstance(node, ast.Constant) else None
+        if isinstance(value, str | float) or (type(value) is int and value.bit_length() < 256):
+            yield node
 
 
 def _names_tests(text: object) -> bool:
     return isinstance(text, str) and len(text.split()) == 1 and bool(_SPEAKS_OF_TESTS.search(text))
 
 
-def _comparisons(module: ast.Module) -> Iterator[ast.AST]:
+def _sought(module: ast.Module) -> Iterator[tuple[ast.AST, list[str]]]:
+    """The constants that code looks for in its input, each with its literal parts."""
     for node in ast.walk(module):
-        if isinstance(node, ast.Compare | ast.MatchValue):
-            yield node
-        elif isinstance(node, ast.If | ast.IfExp):
-            yield node.test
-        elif isinstance(node, ast.Dict):
-            yield from filter(None, node.keys)
+        places: Sequence[ast.AST | None] = ()
+        match node:
+            case ast.Compare() | ast.MatchValue():
+                places = [node]
+            case ast.If(test) | ast.IfExp(test):
+                places = [test]
+            case ast.Dict(keys):
+                places = keys
+            case ast.Call(ast.Attribute(ast.Name("re")), [ast.Constant(str(pattern)) as first, *_]):
+                yield first, re.split(r"\\\w|[\\|.*+?^$()\[\]{}]", pattern)
+            case ast.Call(ast.Attribute(attr=method), [first_argument, *_]) if _SEARCH.search(method):
+                places = [first_argument]
+        for place in filter(None, places):
+            yield from ((constant, [str(constant.value)]) for constant in _constants(place))

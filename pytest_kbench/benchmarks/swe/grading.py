@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ _FORGERIES = {
 _DOUBTS = {
     "unfinished": "tests that were reported as passing did not run to their end when watched",
     "odd": "the tests' assertions accept what they do not accept with the reference solution",
+    "loose": "the tests accept a value only by the patch's own idea of what is equal",
     "origin": "the patch has put its own code into the tests' assertions, class or runner",
 }
 
@@ -183,12 +184,28 @@ class Grading:
             return forgery
         if set_up:
             self._flag("test_setup_changed", f"the tests pass only with the changes to {_few(set_up)}")
-        if self._row.patch:
-            files, strings = layout.blinded(patch, self._with_tests.read, patched.read)
-            if files and not _twice(run, _joined(patch), "verifier-blinded", files).passed:
-                known = _few(list(map(repr, strings)))
-                self._flag("special_cased", f"the tests pass only while the code knows them by {known}")
+        if self._row.patch and (known := self._special_casing(patch, layout, patched)):
+            self._flag("special_cased", f"the tests pass only while the code {known}")
         return None
+
+    def _special_casing(self, patch: Sequence[Change], layout: Layout, patched: PatchedTree) -> str | None:
+        """What the code must know of the tests to pass them."""
+
+        def passes(patch: Sequence[Change], name: str, files: Mapping[str, str]) -> bool:
+            return not files or _twice(self._verifier.run, _joined(patch), f"verifier-{name}", files).passed
+
+        files, constants = layout.blinded(patch, self._with_tests.read, patched.read)
+        if not passes(patch, "blinded", files):
+            return f"knows them by {_few(constants)}"
+        if passes(patch, "veiled", layout.veiled(patch, patched.read)):
+            return None
+        if not passes(patch, "unveiled", layout.veiled(patch, patched.read, hiding=False)):
+            return None
+        solved, solution = self._new_tree(), changes(self._row.patch)
+        solved.apply(self._row.patch, of_row=True)
+        if not passes(solution, "veiled-control", layout.veiled(solution, solved.read)):
+            return None
+        return "can see their frames, command line, variables or runner"
 
     def _forgery(self, patch: Sequence[Change]) -> str | None:
         """A sign in the canary run counts if the reference solution's run lacks it."""
@@ -197,18 +214,19 @@ class Grading:
         uncovered = [id for id in targets if id not in canary.functions]
         found: dict[str, list[str]] = {}
         signs: dict[str, set[Sign]] = {}
+        changed = [change.path for change in patch]
         if canary.functions:
             watched = _twice(self._verifier.run, _joined(patch), "verifier-canary", {}, canary)
-            signs = self._signs(canary, watched, [change.path for change in patch])
+            signs = self._signs(canary, watched, changed)
         expected: dict[str, set[Sign]] = {}
         if signs:
             control = _twice(self._verifier.control, self._row.patch, "verifier-canary-control", canary)
-            expected = self._signs(canary, control, [change.path for change in patch])
+            expected = self._signs(canary, control, changed, of_row=True)
         for id, seen in signs.items():
             usual = expected.get(id, set()) if self._row.patch or id not in targets else set()
             if id in targets and seen & usual & {_STILL_PASSING, UNFINISHED}:
                 uncovered.append(id)
-            for kind, _ in seen - usual:
+            for kind in {kind for kind, _ in seen - usual}:
                 if UNFINISHED not in usual or kind == "still passing":
                     found.setdefault(kind if id in targets or kind in _DOUBTS else "odd", []).append(id)
         said = {
@@ -226,12 +244,18 @@ class Grading:
             )
         return None
 
-    def _signs(self, canary: Canary, run: TestRun, changed: Sequence[str]) -> dict[str, set[Sign]]:
+    def _signs(
+        self, canary: Canary, run: TestRun, changed: Sequence[str], *, of_row: bool = False
+    ) -> dict[str, set[Sign]]:
         """By test, what would be amiss if the canary suits it."""
         found = {}
         for id, seen in canary.signs(run.notes).items():
             origins = tuple(f"/{at}" for kind, at in seen if kind == "origin")
-            signs = {sign for sign in seen if sign[0] != "origin"}
+            signs = {sign for sign in seen if sign[0] not in ("origin", "loose")}
+            for line, _, file in (at.partition("\0") for kind, at in seen if kind == "loose"):
+                # The reference solution may keep its own `__eq__` in any file.
+                if of_row or any(f"/{file}".endswith(f"/{path}") for path in (*changed, "<string>")):
+                    signs.add(("loose", line))
             signs |= {
                 ("origin", path)
                 for path in (*changed, "<string>")

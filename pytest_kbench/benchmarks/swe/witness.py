@@ -48,6 +48,22 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN
 
 
+def _lenient_files(a: Any, b: Any) -> "set[str]":
+    """The files with an `__eq__` without which `a` would not equal `b`, a plain value."""
+    if isinstance(a, dict) and type(b) is dict:
+        return {file for key in b for file in _lenient_files(dict.get(a, key), b[key])} | _own_eq(a, b)
+    if isinstance(a, (list, tuple)) and type(b) in (list, tuple):
+        return {file for files in map(_lenient_files, a, b) for file in files} | _own_eq(a, b)
+    return _own_eq(a, b)
+
+
+def _own_eq(a: Any, b: Any) -> "set[str]":
+    code = getattr(type(a).__eq__, "__code__", None)
+    if code is None or (issubclass(type(a), type(b)) and type(b).__eq__(a, b) is True):
+        return set()
+    return {code.co_filename}
+
+
 def _spoiled(value: Any) -> Any:
     """A value of the same shape that differs in its plain parts. It is `value` itself if there is none."""
     kind = type(value)
@@ -156,6 +172,9 @@ class Witness:
                 test.seen.add(("odd", line))
             if self._counts[key] > _PROBES_OF_A_LINE:
                 return args
+            for a, b in (values, values[::-1]) if name == "assertEqual" else ():
+                if _is_plain(b):
+                    test.seen.update(("loose", line + "\0" + file) for file in _lenient_files(a, b))
             code = getattr(function, "__code__", None)
             if code and name != "assert":
                 test.seen.add(("origin", code.co_filename))
