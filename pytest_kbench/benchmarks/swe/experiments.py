@@ -9,7 +9,7 @@ import secrets
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -237,22 +237,20 @@ class Layout:
     def set_up_files(self, patch: Sequence[Change], read: Read) -> list[str]:
         """The changed files that only a test runner would load. `read` gives the patched files."""
         languages = {posixpath.splitext(path)[1] for path in self._solution or self._tests} - {".py", ""}
-        found = []
-        for change in patch:
+        found, names = set(), {}
+        for change in (change for change in patch if change.path not in self._solution):
             path, (folder, name) = change.path, posixpath.split(change.path)
             stem, suffix = posixpath.splitext(name)
             if stem == "__init__":
                 folder, stem = posixpath.split(folder)
             # Runners look for settings above the tests, and Python for start-up code outside any package.
             loose = change.old is None and suffix == ".py" and not self._has_code_beside(folder, stem)
-            if path in self._solution:
-                continue
-            if self._is_among_tests(path) or (
-                (loose or (folder in self._above_tests and suffix not in languages))
-                and not self._is_used(path, stem, patch, read)
-            ):
-                found.append(path)
-        return found
+            if self._is_among_tests(path):
+                found.add(path)
+            elif loose or (folder in self._above_tests and suffix not in languages):
+                names[path] = stem if suffix == ".py" else name
+        found.update(self._unused(names, patch, read))
+        return [change.path for change in patch if change.path in found]
 
     def _has_code_beside(self, folder: str, module: str) -> bool:
         in_a_package = any(
@@ -260,20 +258,23 @@ class Layout:
         )
         return in_a_package and not _SPEAKS_OF_TESTS.search(module)
 
-    def _is_used(self, path: str, module: str, patch: Sequence[Change], read: Read) -> bool:
-        """Whether the code under test imports it or names it, or a hidden test does."""
-        word = module if path.endswith(".py") else posixpath.basename(path)
-        if word in sys.stdlib_module_names and path not in self._start.files:
-            return False
-        name = re.escape(word)
-        imported = rf"^[ \t]*(?:(?:from|import) [^#\n]*\b{name}\b|{name},$)"
-        use = re.compile(rf"{imported}|[\"'/.]{name}(?:\.py)?[\"']", re.M)
-        others = {*self._start.search("-F", "-e", word), *(change.path for change in patch)} - {path}
+    def _unused(self, names: Mapping[str, str], patch: Sequence[Change], read: Read) -> Iterator[str]:
+        """The files that neither the code under test nor a hidden test imports or names, by these names."""
+        words, files = sorted({*names.values()}), {change.path for change in patch}
+        for at in range(0, len(words), 1000):
+            files.update(self._start.search("-F", *(f"-e{word}" for word in words[at : at + 1000] if word)))
         kinds = (".py", *filter(None, (posixpath.splitext(file)[1] for file in self._solution)))
-        code = (file for file in others if file.endswith(kinds))
-        code = (file for file in code if file in self._tests or not self._is_among_tests(file))
-        hidden = "\n".join(change.added for change in changes(self._row.test_patch))
-        return any(use.search(text) for text in (hidden, *map(read, code)))
+        code = (file for file in files if names and file.endswith(kinds))
+        texts = {file: read(file) for file in code if file in self._tests or not self._is_among_tests(file)}
+        texts[""] = "\n".join(change.added for change in changes(self._row.test_patch))
+        for path, word in names.items():
+            name = re.escape(word)
+            imported = rf"^[ \t]*(?:(?:from|import) [^#\n]*\b{name}\b|{name},$)"
+            use = rf"(?m){imported}|[\"'/.]{name}(?:\.py)?[\"']"
+            shadows = word in sys.stdlib_module_names and path not in self._start.files
+            others = (text for file, text in texts.items() if word in text and file != path)
+            if shadows or not any(re.search(use, text) for text in others):
+                yield path
 
     def _code_in(self, patch: Sequence[Change]) -> list[Change]:
         return [c for c in patch if c.path.endswith(".py") and not self._is_among_tests(c.path)]

@@ -59,7 +59,7 @@ def _lenient_files(a: Any, b: Any) -> "set[str]":
 
 def _own_eq(a: Any, b: Any) -> "set[str]":
     code = getattr(type(a).__eq__, "__code__", None)
-    if code is None or (issubclass(type(a), type(b)) and type(b).__eq__(a, b) is True):
+    if code is None or (issubclass(type(a), type(b)) and b.__eq__(a) is True):
         return set()
     return {code.co_filename}
 

@@ -147,11 +147,13 @@ def test_the_veil_hides_each_sign_of_a_test(tmp_path):
         "os.environ.get('PYTEST_' + 'CURRENT_TEST')",
         "hasattr(__import__('__main__'), 'look')",
         "'look' in sys._getframe(1).f_globals",
-        "any('test_a' in entry.filename for entry in inspect.stack())",
-        "any('test_a' in entry.filename for entry in traceback.extract_stack())",
-        "'test' + '_a' in ''.join(traceback.format_stack())",
+        "any(FILE in entry.filename for entry in inspect.stack())",
+        "any(FILE in entry.filename for entry in traceback.extract_stack())",
+        "FILE in ''.join(traceback.format_stack())",
     ]
-    code = f"import inspect, os, sys, traceback\ndef look():\n    return [{', '.join(signs)}]\n"
+    code = (
+        f"import inspect, os, sys, traceback\nFILE = 'test_a'\ndef look():\n    return [{', '.join(signs)}]\n"
+    )
     layout, patch, files = layout_of(tmp_path, code)
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/test_a.py").write_text(
