@@ -165,6 +165,8 @@ class Collection:
         session.testscollected = len(session.items)
         if engine.is_worker:  # each, since any one may be killed
             private.send_to_controller(engine.config, engine.plan.to_json())
+            if any(run.min_pass_rates for run in engine.plan.runs):
+                engine.config.option.maxfail = 0  # only the controller can tell which failures count
 
     def _label(self, items: Sequence[pytest.Item]) -> None:
         """Give each trial its place in a run, and its markers."""

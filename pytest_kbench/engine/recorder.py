@@ -87,6 +87,8 @@ class Recorder:
         self._awaited: dict[str, PlannedRun] = {}
         """By node id, until the trial has its result."""
         self._trial_ids: frozenset[str] = frozenset()
+        self._allowed: dict[str, str] = {}
+        """By node id: why a trial may fail. A rerun plugin reports the failure after the result is stored."""
         self._gates: Gates | None = None
         self._session: pytest.Session | None = None
         self._begun = False
@@ -224,15 +226,16 @@ class Recorder:
 
     def _allow_failure(self, report: pytest.TestReport) -> None:
         """A failure that an instance's own minimum allows is an expected one, to pytest and to JUnit."""
-        planned = self._awaited.get(report.nodeid)
-        if planned is None or not planned.min_pass_rates or not report.failed or report.when != "call":
+        if report.when != "call":
             return
-        run, (id, _) = self._runs[planned.folder], planned.trials[report.nodeid]
-        status = json.loads(getattr(report, "kbench", "{}")).get("result", {}).get("status")
-        allowed = allowed_failures(run.directory.info, id)
-        if status in SCORED - {"ok"} and run.failures[id] < allowed:
-            report.outcome = "skipped"
-            report.wasxfail = f"its minimum pass rate allows {counted(allowed, 'failed attempt')}"
+        if (planned := self._awaited.get(report.nodeid)) and planned.min_pass_rates:
+            run, (id, _) = self._runs[planned.folder], planned.trials[report.nodeid]
+            status = json.loads(getattr(report, "kbench", "{}")).get("result", {}).get("status")
+            allowed = allowed_failures(run.directory.info, id)
+            if status in SCORED - {"ok"} and run.failures[id] < allowed:
+                self._allowed[report.nodeid] = f"its minimum pass rate allows {counted(allowed, 'failure')}"
+        if report.failed and report.nodeid in self._allowed:
+            report.outcome, report.wasxfail = "skipped", self._allowed[report.nodeid]
 
     def _receive(self, report: pytest.TestReport) -> None:
         payload = json.loads(report.__dict__.pop("kbench", "{}"))  # pytest keeps reports to the end

@@ -6,7 +6,9 @@ import numpy
 import pytest
 from scipy import stats
 
-from pytest_kbench.records.errors import UsageError
+from pytest_kbench.checks.registry import run_check
+from pytest_kbench.records.errors import TrialError, UsageError
+from pytest_kbench.records.result import CheckResult
 from pytest_kbench.records.run import DatasetInfo
 from pytest_kbench.reports.functions import compare_runs, gate_run, make_baseline, render_report, report
 from pytest_kbench.runs import means
@@ -215,12 +217,26 @@ FOUR = ["--kbench-attempts=4", "--kbench-sandbox=local"]
 @pytest.mark.parametrize("pace", ["-n0", "-n2", "--kbench-concurrency=4"])
 def test_a_test_asks_for_its_own_pass_rate(project, pace):
     project.write("test_it.py", SUITE)
-    done = project.pytest(*FOUR, pace, "--junitxml=out.xml", "--strict-markers", env={"FAIL": "13"})
+    done = project.pytest(*FOUR, pace, "--junitxml=out.xml", "--strict-markers", "-x", env={"FAIL": "13"})
     assert done.code == 0 and "6 passed, 2 xfailed" in done.out, done
     assert ElementTree.parse(project.path / "out.xml").find("testsuite").get("failures") == "0"
     done = project.pytest(*FOUR, pace, env={"FAIL": "134"})
     assert done.code == 1 and "1 failed, 5 passed, 2 xfailed" in done.out, done
     assert "test_it.py::test_flaky: 1 of 4 passed (25%), which is below the minimum of 50%" in done.out
+
+
+@pytest.mark.slow
+def test_a_rerun_plugin_leaves_an_allowed_failure_allowed(project):
+    project.write("test_it.py", SUITE)
+    done = project.pytest(*FOUR, "-p", "rerunfailures", "--reruns=1", env={"FAIL": "1"})
+    assert done.code == 0 and "7 passed, 1 xfailed, 1 rerun" in done.out, done
+
+
+@pytest.mark.parametrize("scores", [{"m": float("nan")}, {"m": 1e200}, {"a=b": 1}])
+def test_a_checks_score_must_make_a_metric(scores):
+    answer = CheckResult(check="own", passed=True, scores=scores)
+    with pytest.raises(TrialError, match=r"the check own: .*(finite number|cannot name a metric)"):
+        run_check("own", lambda work, params: answer, None, {})
 
 
 @pytest.mark.slow
