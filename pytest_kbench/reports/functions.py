@@ -5,7 +5,7 @@ A run is named by its path, by the folder of its session, or by its id in `.kben
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal
 
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports import document, figures, overview
@@ -28,24 +28,19 @@ Format = TextFormat | Literal["html"]
 _TEXT = {"terminal": terminal_text, "markdown": markdown_text}
 
 
-class _GateOptions(TypedDict, total=False):
-    min_pass_rate: float | None
-    baseline: Reference | None
-    min_metrics: Mapping[str, float] | None
-    max_metrics: Mapping[str, float] | None
-
-
 def report(
     runs: Sequence[Reference] = (),
     *,
     audit: Path | None = None,
     root: Path = Path(),
-    **gate: Unpack[_GateOptions],
+    min_pass_rate: float | None = None,
+    baseline: Reference | None = None,
+    min_metrics: Mapping[str, float] | None = None,
+    max_metrics: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
     """What `--format json` prints. With no run, of the latest session. It takes the options of `gate_run` too."""
-    return build_report(
-        _open(runs, root), audit=read_audit(audit) if audit else None, gate=_gate(root, **gate)
-    )
+    gate = _gate(root, min_pass_rate, baseline, min_metrics, max_metrics)
+    return build_report(_open(runs, root), audit=read_audit(audit) if audit else None, gate=gate)
 
 
 def render_report(
@@ -54,14 +49,16 @@ def render_report(
     format: Format,
     audit: Path | None = None,
     root: Path = Path(),
-    **gate: Unpack[_GateOptions],
+    min_pass_rate: float | None = None,
+    baseline: Reference | None = None,
+    min_metrics: Mapping[str, float] | None = None,
+    max_metrics: Mapping[str, float] | None = None,
 ) -> Iterator[bytes]:
     """The report in pieces of UTF-8. Bad input is refused before the first piece is asked for."""
+    gate = _gate(root, min_pass_rate, baseline, min_metrics, max_metrics)
     if format == "html":
-        return html_parts(
-            _open(runs, root), audit=read_audit(audit) if audit else None, gate=_gate(root, **gate)
-        )
-    built = report(runs, audit=audit, root=root, **gate)
+        return html_parts(_open(runs, root), audit=read_audit(audit) if audit else None, gate=gate)
+    built = build_report(_open(runs, root), audit=read_audit(audit) if audit else None, gate=gate)
     text = json_text(built) if format == "json" else _TEXT[format](document.report_blocks(built))
     return iter([text.encode()])
 
@@ -181,10 +178,10 @@ def gate_run(
 
 def _gate(
     root: Path,
-    min_pass_rate: float | None = None,
-    baseline: Reference | None = None,
-    min_metrics: Mapping[str, float] | None = None,
-    max_metrics: Mapping[str, float] | None = None,
+    min_pass_rate: float | None,
+    baseline: Reference | None,
+    min_metrics: Mapping[str, float] | None,
+    max_metrics: Mapping[str, float] | None,
 ) -> Gate | None:
     if min_pass_rate is None and baseline is None and not (min_metrics or max_metrics):
         return None

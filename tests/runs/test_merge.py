@@ -143,6 +143,11 @@ def test_harbor_jobs_are_imported_with_the_agents_own_result(project):
     trial("h", 9, {"reward": 0.0}, "AgentAuthenticationError")
     done = project.kbench("merge", "job", "-o", "run")
     assert (done.code, "lacks 1 of its trials" in done.err) == (2, True), done
+    metrics = project.json("run/summary.json")["metrics"]
+    assert {name: (m["mean"], m["trials"]) for name, m in metrics.items()} == {
+        "reward": (2 / 3, 3),
+        "style": (0.5, 1),
+    }
     assert project.statuses() == {
         "a": "ok",
         "a#2": "unresolved",
