@@ -88,6 +88,8 @@ def agent(messages):
         raise RuntimeError("no")
     if wish in ("hang", "loop"):
         return ToolCall(wish, {"text": "\\ud800"})
+    if wish == "respond":
+        return ToolCall(wish, {"content": "Done."})
     return {"blank": " ", "surrogate": "\\ud800"}.get(wish, "Done.")
 """
 
@@ -98,6 +100,7 @@ def test_whose_fault_it_is_and_the_next_trial_still_runs(stand_in, kbench_script
         "crash": ("agent_error", "agent"),
         "hang": ("unresolved", "environment_fault"),
         "loop": ("unresolved", "step_limit"),
+        "respond": ("unresolved", "user"),
         "blank": ("unresolved", "user"),
         "surrogate": ("unresolved", "user"),
         Fault(500): ("provider_error", "http_500"),

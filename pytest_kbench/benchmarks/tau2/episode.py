@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_kbench.benchmarks.tau.episode import STEP_TIMEOUT_S, STOP, AgentFault, said
+from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said
 from pytest_kbench.benchmarks.tau.official import HelperModel, JsonChild, sendable
 from pytest_kbench.checks.judge import shortened, unfenced
 from pytest_kbench.providers.wires.shapes import MALFORMED, Json, chat_call, given
@@ -121,6 +121,10 @@ class Episode:
         self._steps += 1
         if outcome.status in ("timeout", "agent_error"):
             return None
+        if outcome.action and outcome.action.name == RESPOND:  # as an agent that was written for tau speaks
+            outcome = Outcome(
+                final_text=str(outcome.action.arguments.get("content", "")), trace=outcome.trace
+            )
         text = outcome.final_text or ""
         calls = [
             ToolCall(call.name, dict(call.arguments), call.id or f"call_{self._steps}_{index}")
