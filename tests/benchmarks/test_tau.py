@@ -30,7 +30,8 @@ def test_the_oracle_passes_the_sample_and_nop_does_not(project):
     assert [message["role"] for message in talk[:5]] == ["system", "user", "assistant", "tool", "assistant"]
 
 
-def test_builtin_against_a_scripted_model(project, kbench_scripted_model):
+@pytest.mark.parametrize("provider", ["openai", "gemini"])  # Gemini gives a call no id
+def test_builtin_against_a_scripted_model(project, kbench_scripted_model, provider):
     def script(request):
         if "keep the drill" in request.text:
             steps = [Call("renew_loan", {"loan_id": "L9"}), Call("renew_loan", {"loan_id": "L1"})]
@@ -42,7 +43,7 @@ def test_builtin_against_a_scripted_model(project, kbench_scripted_model):
         return Fault(500)
 
     model = kbench_scripted_model(script)
-    options = ["--kbench-harness=builtin", "--kbench-model=openai/m", "--kbench-option=tau.max_steps=5"]
+    options = ["--kbench-harness=builtin", f"--kbench-model={provider}/m", "--kbench-option=tau.max_steps=5"]
     done = project.pytest(*RUN, *options, "--kbench-limit=4", env=model.env() | QUICK_RETRIES)
     results = project.results()
     ends = {id: (r["status"], r.get("benchmarkResult", {}).get("endedBy")) for id, r in results.items()}

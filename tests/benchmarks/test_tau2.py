@@ -54,7 +54,8 @@ def test_nop_fails(stand_in):
     assert [r["failureKind"] for r in stand_in.results().values()] == ["wrong_database"] * 2, done
 
 
-def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_model):
+@pytest.mark.parametrize("provider", ["openai", "gemini"])  # Gemini gives a call no id
+def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_model, provider):
     def script(request):
         if request.model == "agent":
             return ["", ("Wait.", Call("typo"), Call("power_on")), "Press it."][request.turn]
@@ -63,7 +64,8 @@ def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_m
         return f"```json\n{verdicts(False)}\n```"
 
     model = kbench_scripted_model(script)
-    done = stand_in.pytest(*RUN, *BUILTIN, "--kbench-record=tape", env=model.env())
+    options = [option.replace("openai", provider) for option in BUILTIN]
+    done = stand_in.pytest(*RUN, *options, "--kbench-record=tape", env=model.env())
     lamp, polite = (stand_in.results()[id] for id in ("lamp", "polite"))
     assert (lamp["status"], polite["failureKind"]) == ("ok", "judge"), done
     assert polite["benchmarkResult"]["rewardParts"] == {"DB": 1, "NL_ASSERTION": 0}
@@ -73,8 +75,10 @@ def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_m
         *("message", "message", "model_call", "tool_call", "tool_call", "tool_result", "tool_result"),
         *("model_call", "user_tool_call", "user_tool_result", "message"),
     ]
+    ids = [event["callId"] for event in events(stand_in, "lamp") if event["type"].startswith("tool_")]
+    assert ids[:2] == ids[2:4]
     users = [request for request in model.requests if request.model == "user"]
-    assert (list(users[0].tools), users[0].body["temperature"]) == (["press_switch"], 0)
+    assert (list(users[0].tools), '"temperature": 0' in json.dumps(users[0].body)) == (["press_switch"], True)
     assert {"simulator", "judge"} <= stand_in.json("run/run.json")["grader"].keys()
     assert "judge" in (stand_in.path / next(stand_in.path.glob("tape/**/polite.json"))).read_text()
 
@@ -148,6 +152,7 @@ def test_without_tau2(project):
 @pytest.mark.slow
 def test_doctor_names_an_interpreter_that_lacks_it(project):
     project.write("pytest.ini", "[pytest]\nkbench_option = tau2.python=python")
+    project.env["DOCKER_HOST"] = f"unix://{project.path}/no-docker.sock"
     checks = json.loads(project.kbench("doctor", "--offline", "--format=json").out)["checks"]
     (found,) = (check for check in checks if check["name"] == "benchmark tau2")
     assert found["hard"] and "stopped: ModuleNotFoundError: No module named" in found["detail"], found

@@ -116,12 +116,24 @@ def _act(
         type="tool_result",
         source="benchmark",
         tool_name=call.name,
-        call_id=id,
+        call_id=traced_ids(outcome, [call])[0] or id,
         message=step.observation,
         extra={"isError": step.observation.startswith("Error")},
     )
     trial.add_trace([result])
     return step
+
+
+def traced_ids(outcome: Outcome, calls: Sequence[ToolCall]) -> list[str | None]:
+    """The ids that the calls have in the trace. The gateway makes up its own where a model gives none."""
+    free = [call for call in outcome.tool_calls if call.result is None]
+    ids = []
+    for call in calls:
+        alike = [one for one in free if one.name == call.name]
+        twin = next((one for one in alike if one.id == call.id), alike[0] if alike else call)
+        free = [one for one in free if one is not twin]
+        ids.append(twin.id)
+    return ids
 
 
 def _solution(opening: Opening, index: int) -> Outcome:

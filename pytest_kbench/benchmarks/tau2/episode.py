@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said
+from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said, traced_ids
 from pytest_kbench.benchmarks.tau.official import HelperModel, JsonChild, sendable
 from pytest_kbench.checks.judge import shortened, unfenced
 from pytest_kbench.providers.wires.shapes import MALFORMED, Json, chat_call, given
@@ -47,7 +47,8 @@ class Episode:
         self._criteria: Json = self._task["evaluation_criteria"] or {}
         self._actions: list[Json] = list(self._criteria.get("actions") or ())
         self._simulators_own: dict[str, Json] = {}
-        self._tool_names: dict[str, str] = {}
+        self._traced: dict[str | None, tuple[str, str | None]] = {}
+        """Each call's tool, and its id in the trace."""
         self._steps = 0
 
     def play(self) -> Verdict:
@@ -131,7 +132,8 @@ class Episode:
             for index, call in enumerate((outcome.action, *outcome.further_actions))
             if call
         ]
-        self._tool_names |= {call.id or "": call.name for call in calls}
+        for call, id in zip(calls, traced_ids(outcome, calls), strict=True):
+            self._traced[call.id] = call.name, id or call.id
         if (text or not calls) and not any(event.message == text for event in outcome.trace):
             trial.add_trace([said("assistant", text)])
         if not any(event.type == "tool_call" for event in outcome.trace):
@@ -172,11 +174,12 @@ class Episode:
         role, text = message["role"], message["content"]
         prefix = "user_" if message.get("requestor", role) == "user" else ""
         if role == "tool":
+            name, id = self._traced[message["id"]]
             yield TraceEvent(
                 type=f"{prefix}tool_result",
                 source="benchmark",
-                tool_name=self._tool_names.get(message["id"]),
-                call_id=message["id"],
+                tool_name=name,
+                call_id=id,
                 message=text,
                 extra={"isError": message["error"]},
             )
@@ -184,7 +187,7 @@ class Episode:
             if text:
                 yield TraceEvent(type="message", source="benchmark", role=role, message=text)
             for call in message["tool_calls"] or ():
-                self._tool_names[call["id"]] = call["name"]
+                self._traced[call["id"]] = call["name"], call["id"]
                 yield _called(
                     f"{prefix}tool_call", "benchmark", ToolCall(call["name"], call["arguments"], call["id"])
                 )
