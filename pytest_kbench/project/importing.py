@@ -1,6 +1,7 @@
 """`kbench import`: production traces and chats as scenarios, with no model."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,7 +73,8 @@ def import_cases(
 
 def _scenario(case: RecordedCase, judge: str | None) -> dict[str, Any]:
     """What a failed agent did is no standard to hold the next one to."""
-    words = "-".join(re.findall(r"[a-z0-9]+", case.input[:200].lower())[:6])[:40].rstrip("-")
+    plain = unicodedata.normalize("NFKD", case.input[:200]).encode("ascii", "ignore").decode()
+    words = "-".join(re.findall(r"[a-z0-9]+", plain.lower())[:6])[:40].rstrip("-")
     tools = [] if case.failed else list(dict.fromkeys(call.name for call in case.calls if call.name.strip()))
     answer = "" if case.failed else case.answer
     checks = [{"type": "output_matches", "params": {"pattern": r"\S"}, "description": "The agent answers."}]

@@ -11,6 +11,7 @@ import os
 import pickle
 import re
 import sqlite3
+import unicodedata
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,7 +41,7 @@ _MOST_CALLS = 50
 _MOST_SECRETS = 200
 _CHUNK = 2**20
 _NESTS = ("resourceSpans", "scopeSpans", "spans")
-_NO_REQUEST = "with no recorded request: most instrumentors record content only when asked to"
+_NO_REQUEST = "with no recorded request: no message has the role user, or content is not captured"
 _FORMATS = 'Give OTLP JSON, or JSONL with a {"messages": [...]} chat on each line.'
 
 
@@ -60,9 +61,8 @@ class RecordedCase:
     @property
     def digest(self) -> str:
         """The same for requests that differ only in letter case and spacing."""
-        said = [
-            " ".join(text.casefold().split()) for text in (*(m["content"] for m in self.history), self.input)
-        ]
+        texts = (*(message["content"] for message in self.history), self.input)
+        said = [" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts]
         return hashlib.sha256(json.dumps(said).encode()).hexdigest()[:12]
 
 

@@ -150,7 +150,7 @@ def test_chats_lose_duplicates_and_secrets_and_the_rest_is_named(project):
             "request": {"messages": loop},
             "response": {"choices": [{"message": {"role": "assistant", "content": "In."}}]},
         },
-        chat("LOG  in"),
+        chat("LOG\u00a0 \uff49n"),
         chat(
             f"/use {KEY}, password: hunter2222 and {block} or from-the-env-1", "hunter2222 is set", "Thanks"
         ),

@@ -316,7 +316,7 @@ def messages_in(listed: Iterable[Any]) -> list[Message]:
     messages = []
     for item in listed:
         fields = {key.removeprefix("message."): value for key, value in _flat(item).items()}
-        role = str(_first(fields, "role type") or "").lower()
+        role = str(_first(fields, "role type") or "").strip().lower()
         has_media = any(_first(part, "type message_content.type") in _MEDIA for part in _parts(fields))
         text = _said(fields) + ATTACHMENT * (has_media and role == "user")
         messages.append(Message(_ROLES.get(role, role), text, tuple(_asked(fields))))
