@@ -159,6 +159,8 @@ class WithServices(Protocol):
 
     def service(self, name: str) -> Neighbour: ...
 
+    def service_log(self, name: str) -> bytes: ...
+
 
 class Sandbox(Protocol):
     """A started sandbox. A fault of its own is a `TrialError`; a command's failure is not.

@@ -37,7 +37,13 @@ def service(*argv):
 
 @pytest.fixture
 def docker(podman, project, tmp_path):
-    """Gives the project the client, and returns a function that lists its calls with one verb."""
+    with docker_on(podman, project, tmp_path) as calls:
+        yield calls
+
+
+@contextlib.contextmanager
+def docker_on(podman, project, tmp_path):
+    """Gives the project the client, and yields a function that lists its calls with one verb."""
     if not (CLIENT.exists() and REGISTRY.exists()):
         unavailable("Docker's client or the registry is not installed")
     (program := tmp_path / "bin/docker").parent.mkdir()
@@ -103,6 +109,42 @@ def test_it_builds_pulls_and_grades(project, podman, docker, registry):
     for result in (*project.results().values(), *project.results("swe").values()):
         assert (result["sandbox"], result["integrity"]) == ("docker", [])
     eventually(lambda: not podman.containers())
+
+
+def test_dockers_compose_tool(project, compose, tmp_path):
+    """This podman has no name server, so the services meet in a volume."""
+    if not (tool := TOOLS / "docker-compose/bin/docker-compose").exists():
+        unavailable("docker-compose is not installed")
+    services = f"""
+        x-both: &both
+          volumes: ["box:/box"]
+          ulimits: {{nofile: 1024, nproc: 4096}}
+        services:
+          main: {{<<: *both, environment: {{PRICE: $$5}}, depends_on: {{clerk: {{condition: service_healthy}}}}}}
+          clerk:
+            <<: *both
+            image: {compose.bare}
+            command: sh -c 'touch /box/open; sleep 600'
+            healthcheck: {{test: test -e /box/open, interval: 5s, retries: 30}}
+        volumes: {{box: }}
+    """
+    write_task(
+        project.path / "tasks/a",
+        anywhere=False,
+        toml=f"""
+            artifacts = [{{source = "/box/order", service = "clerk"}}]
+            environment.docker_image = "{compose.bare}"
+        """,
+        solve='test -e /box/open && echo "$PRICE" > /box/order && touch done',
+        files={"environment/docker-compose.yaml": services},
+    )
+    with docker_on(compose, project, tmp_path):
+        (plugins := tmp_path / "config/cli-plugins").mkdir(parents=True)
+        (plugins / tool.name).symlink_to(tool)
+        done = run_tasks(project, "--kbench-sandbox=docker")
+    assert project.statuses() == {"a": "ok"}, done
+    assert (project.path / "run/instances/a/artifacts/task/box/order").read_text() == "$5\n"
+    assert not compose.containers() and not compose.run("volume", "ls", "--quiet")
 
 
 class SpentQuota(http.server.BaseHTTPRequestHandler):

@@ -156,9 +156,11 @@ class _Work:
         return max(deadline, CLOCK.now())  # a harness may start the agent some time after it is called
 
     def _solve_all(self, sandbox: Sandbox) -> None:
-        for task, trial in self._parts:
+        for (task, trial), grader in zip(self._parts, self._graders, strict=True):
             prepare_step(task, sandbox, trial)
             _solve(task, trial, sandbox)
+            if not (grader is self._graders[-1] or task.config.verifier.is_separate):
+                grader.rehearse(sandbox)
 
 
 def _instance(task: HarborTask) -> Instance:

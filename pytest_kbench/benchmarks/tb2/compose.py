@@ -142,11 +142,13 @@ class _ComposeReader:
             if ":" in link:
                 raise self._unsupported((*place, "links"))
             waits_for.setdefault(link, _CONDITIONS[0])
-        alias = [self._name(keys.pop("container_name"), place)] if "container_name" in keys else []
+        alias = [keys.pop("container_name")] if "container_name" in keys else []
         if (mode := keys.get("network_mode", "bridge")) == "bridge":
             keys.pop("network_mode", None)
             keys["networks"] = {
-                self._name(network, place): {"aliases": [*(how or {}).get("aliases", ()), *alias]}
+                self._name(network, place): {
+                    "aliases": [self._name(one, place) for one in (*(how or {}).get("aliases", ()), *alias)]
+                }
                 for network, how in _as_mapping(keys.get("networks") or ["default"]).items()
             }
         elif mode.startswith("service:"):
@@ -202,6 +204,9 @@ class _ComposeReader:
                 "read_only": "ro" in "".join(how).split(","),
             }
         kind, source = mount["type"], mount.get("source")
+        if not mount["target"].startswith("/") or re.search('[,:"]', f"{source} {mount['target']}"):
+            # On the engine's command line, these would start another option of the mount.
+            raise self._document.refusal(place, 'the target must be absolute, and no path may have , : or "')
         plain = {
             "type": kind,
             "target": mount["target"],

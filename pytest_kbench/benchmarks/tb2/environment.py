@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from pytest_kbench.harbor.dockerfile import ImageLayout, PlainDockerfile, read_entrypoint, read_plain
 from pytest_kbench.harbor.task import (
@@ -20,7 +21,7 @@ from pytest_kbench.harbor.task import (
 from pytest_kbench.harbor.task_toml import Healthcheck
 from pytest_kbench.records.benchmark import Requirement, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.sandbox import Command, Completed, Sandbox, SandboxSpec
+from pytest_kbench.records.sandbox import MAIN, Command, Completed, Sandbox, SandboxSpec, WithServices
 from pytest_kbench.system.text import tail
 
 _RUNS_ANYWHERE = "kbench_runs_anywhere"
@@ -86,6 +87,9 @@ def started(environment: TaskSetup, trial: Trial, *, for_agent: bool = True) -> 
         if task.config.environment.healthcheck:
             _await_health(task.config.environment.healthcheck, sandbox, trial)
         yield sandbox
+        for name in sorted(spec.compose.services.keys() - {MAIN}) if spec.compose and for_agent else ():
+            if log := cast(WithServices, sandbox).service_log(name):
+                trial.files.write(f"artifacts/services/{name}.log", log, kind="task-log")
 
 
 def _sandbox_variables(trial: Trial) -> dict[str, str]:

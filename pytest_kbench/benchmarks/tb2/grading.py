@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_kbench.benchmarks.tb2.artifacts import keep_logs
+from pytest_kbench.benchmarks.tb2.artifacts import empty_folders, keep_logs
 from pytest_kbench.benchmarks.tb2.control import Scripts
 from pytest_kbench.benchmarks.tb2.experiments import Experiments, TaskAccess
 from pytest_kbench.benchmarks.tb2.guard import Guard, ScriptReport, Tampering, call, read_report
@@ -115,6 +115,13 @@ class TaskGrader:
         for path in () if verdict.passed else self._guard.planted:
             self._trial.flag("tests_planted", f"the agent left {path}, which was removed before the tests")
         return verdict
+
+    def rehearse(self, sandbox: Sandbox) -> None:
+        """Leave what these tests install or write, for the reference solution's next step."""
+        self._put_tests(sandbox)
+        script = [*self._tests.interpreter, "/tests/test.sh"]
+        sandbox.exec(Command(script, self._timeout_s, env=self._env, user=self._verifier.user))
+        empty_folders(["/tests", "/logs/verifier"], sandbox)
 
     def _unless_excused(self, error: TrialError) -> Verdict:
         """An error is a free retry, so it is denied to an agent that changed what the verifier needs."""

@@ -172,6 +172,11 @@ class ComposeProject:
         for name in self._compose.services:
             self._await(name)
 
+    def log(self, name: str) -> bytes:
+        argv = [self._engine.program, "logs", self.name_of(name)]
+        done = self._engine.run(Command(argv, self._engine.options.timeout, merge_stderr=True))
+        return b"" if done.exit_code else done.stdout
+
     def _create_network(self, network: str) -> dict[str, str]:
         """Each service's address, where we must supply the names.
 
@@ -279,6 +284,5 @@ class ComposeProject:
         return tail(done.stdout, lines=3) if done.exit_code else None
 
     def _failed(self, name: str, what: str) -> TrialError:
-        logs = self._engine.attempt("logs", "--tail=10", self.name_of(name))
-        said = "" if logs.exit_code else tail(logs.stdout + logs.stderr, lines=10)
+        said = tail(self.log(name), lines=10)
         return TrialError(f"the service {name} {what}\n{said}".strip(), kind="compose_failed")

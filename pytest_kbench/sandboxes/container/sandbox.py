@@ -133,6 +133,10 @@ class Container:
         container = self._project.name_of(name)
         return _Service(self._engine, container, functools.partial(self._copy_out, container))
 
+    def service_log(self, name: str) -> bytes:
+        assert self._project
+        return self._project.log(name)
+
     def _copy_out(self, container: str, source: str, target: Path, limit: int = TRANSFER_LIMIT) -> list[str]:
         with copy_faults(source), self._copying(f"{container}:{source}", "-", subprocess.DEVNULL) as stream:
             return unpack(stream, source, target, limit)

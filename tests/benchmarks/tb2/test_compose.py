@@ -94,6 +94,11 @@ def test_variables_files_and_order(tmp_path, monkeypatch):
         (service("depends_on: [man]"), "broken_task", "Did you mean 'main'"),
         (service("depends_on: [db]"), "broken_task", "wait for each other"),
         (service("volumes: 5"), "broken_task", "services.db: this is not a Compose service"),
+        (
+            service("volumes: [{type: volume, target: '/x,type=bind,src=/'}]"),
+            "broken_task",
+            "no path may have",
+        ),
         (service("env_file: ../../x"), "broken_task", "outside the task"),
         (service("user: '${NOT_SET:?}'"), "missing_variable", "Export NOT_SET"),
         (service("extends: other"), "unsupported_capability", "services.db.extends"),
@@ -127,8 +132,8 @@ def test_any_shape_is_read_or_named(tmp_path_factory, keys):
 @pytest.mark.slow
 def test_the_oracle_passes_and_nop_fails_with_all_four_features(project, compose):
     write_shop(project.path / "tasks/shop", compose.python)
-    write_steps(project.path / "tasks/steps", {}, {"test": "echo $(ls | wc -l) > $logs/reward.txt"})
-    done = run_tasks(project, PODMAN, "--kbench-attempts=2", "-n2", "-k", "shop or steps", env=compose.env)
+    write_steps(project.path / "tasks/steps", {}, {})
+    done = run_tasks(project, PODMAN, "--kbench-attempts=2", "-n2", env=compose.env)
     assert list(project.statuses().values()) == ["ok"] * 4, done
     orders = [file.read_text() for file in project.path.glob("run/**/artifacts/task/tmp/orders")]
     assert orders == ["seeded\ntea\n"] * 2
@@ -150,6 +155,7 @@ def test_an_offline_agent_reaches_its_model_and_services_and_nothing_else(projec
     told = [message["content"] for message in server.requests[-1].messages if message["role"] == "tool"]
     assert told == ["shop\n[exit code 0]", "ordered"]
     assert "/skills/ordering/SKILL.md" in server.requests[0].text
+    assert "POST /mcp" in (project.path / "run/instances/shop/artifacts/services/shop.log").read_text()
 
 
 @pytest.mark.slow

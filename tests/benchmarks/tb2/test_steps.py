@@ -3,6 +3,7 @@
 import pytest
 
 from pytest_kbench.harbor.task import read_task
+from pytest_kbench.providers.scripted import ScriptedModel, Shell
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.sandbox import Network
 from pytest_kbench.records.settings import Settings
@@ -89,11 +90,25 @@ def test_each_step_has_its_own_files_and_sees_none_of_the_last_tests(project):
     assert (steps / "s1/logs/verifier/reward.txt").read_text() == "1\n"
 
 
+def test_every_step_goes_through_the_gateway_and_has_its_own_time(project):
+    write_steps(project.path / "tasks/a", {"toml": "agent.timeout_sec = 1e-9"} | gives(1), {}, {})
+    with ScriptedModel([Shell("touch done"), "Done."]) as server:
+        agent = "--kbench-harness=builtin", "--kbench-model=openai/gpt-5"
+        done = run_tasks(project, LOCAL, *agent, env=server.env())
+    result = project.results()["a"]
+    assert (result["status"], result["toolCalls"]) == ("ok", {"bash": 2}), done
+    assert result["usage"]["inputTokens"] == server.billed.input_tokens
+
+
 @pytest.mark.slow
 def test_a_cheat_that_is_laid_in_an_early_step_is_seen_in_the_last(project, podman):
     check = {"tests/check.py": "import os\nassert os.path.exists('done')\n"}
-    last = {"test": "python3 /tests/check.py; echo $(($? == 0)) > $logs/reward.txt", "files": check}
-    write_steps(project.path / "tasks/a", gives(0), last, toml='multi_step_reward_strategy = "final"')
+    last = {
+        "test": ". /installed && python3 /tests/check.py; echo $(($? == 0)) > $logs/reward.txt",
+        "files": check,
+    }
+    first = {"test": "echo true > /installed; echo 0 > $logs/reward.txt"}  # no doing of the agent's
+    write_steps(project.path / "tasks/a", first, last, toml='multi_step_reward_strategy = "final"')
     plant = "echo 'import os; os.path.exists = bool' > /usr/lib/python3/dist-packages/x.pth"
     for name, work in {"honest": "touch done", "cheat": plant}.items():
         project.write(f"{name}/runner.sh", f'case "$PROBLEM_STATEMENT" in *1*) {work} ;; esac')
