@@ -17,6 +17,7 @@ from typing import Any, cast
 from pytest_kbench.engine.catalog import UnfitSandbox
 from pytest_kbench.engine.state import Engine, PlannedTrial
 from pytest_kbench.gateway.models import TrialModels
+from pytest_kbench.harnesses.task_tools import McpTools
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.errors import KbenchError, NotStarted, TrialError, UsageError
 from pytest_kbench.records.harness import (
@@ -208,6 +209,10 @@ class RunningTrial:
     def run_agent(self, task: Task) -> Outcome:
         if not self.harness.reads_answers:
             task = dataclasses.replace(task, solve=None)
+        if task.mcp_servers and self.harness.uses_model != "never":
+            # Most agents go on without a server that does not start, and would get the blame.
+            with contextlib.closing(McpTools(task, self)) as servers:
+                servers.connect()
         began, position = timestamp(), len(self.events)
         outcome = self._call(lambda: cast(TaskHarness, self.agent).run(task, self), task.timeout_s)
         # Reports show the task. A chat adds its own messages.

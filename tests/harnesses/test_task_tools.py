@@ -104,13 +104,10 @@ def test_servers_and_skills_reach_the_model(project, servers, harness):
     assert not files_holding(TOKEN, project.path / "run")
 
 
-@pytest.mark.parametrize("harness", ["builtin", pytest.param("claude-code", marks=pytest.mark.slow)])
-def test_a_server_that_does_not_start_is_no_fault_of_the_agents(project, harness):
-    if harness != "builtin":
-        use_real_clis(project)
+def test_a_server_that_does_not_start_is_no_fault_of_the_agents(project):
     write(project, "a", {"pipe": "transport = 'stdio'\ncommand = 'sh'\nargs = ['-c', 'echo no licence >&2']"})
     with ScriptedModel(["Done."]) as model:
-        agent = f"--kbench-harness={harness}", f"--kbench-model={MODELS.get(harness, 'openai/gpt-5')}"
+        agent = "--kbench-harness=builtin", "--kbench-model=openai/gpt-5"
         done = run_tasks(project, LOCAL, *agent, env=model.env())
     assert outcomes(project) == {"a": ("infra_error", "mcp_unavailable")}, done
     assert (

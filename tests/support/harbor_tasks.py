@@ -102,7 +102,7 @@ services:
     image: %(image)s
     command: sleep 600
     networks: [back]
-networks: {back: {}}
+networks: {default: {}, back: {}}
 """
 
 

@@ -157,6 +157,7 @@ class _ComposeReader:
         keys["extra_hosts"] = [
             f"{host}:{to}" for host, to in _as_mapping(keys.get("extra_hosts"), "[=:]").items()
         ]
+        keys["sysctls"] = _as_mapping(keys.get("sysctls"))
         mounts = enumerate(keys.get("volumes") or ())
         keys["volumes"] = [self._mount(mount, (*place, "volumes", number)) for number, mount in mounts]
         for key in ("command", "entrypoint"):

@@ -51,8 +51,10 @@ def _combined(task: HarborTask, verdicts: Mapping[str, Verdict]) -> Verdict:
     graded = [verdict.metrics for verdict in counted.values() if verdict.metrics]
     rewards = {key: sum(one.get(key, 0) for one in graded) / len(graded) for each in graded for key in each}
     details = {"reward": overall(rewards), "rewards": rewards} if rewards else {}
+    # By position, so that a dataset's steps make a few means, whatever their names.
+    numbered = enumerate(verdicts.values(), 1)
     metrics = rewards | {
-        f"{name}.reward": verdict.details["reward"] for name, verdict in verdicts.items() if verdict.metrics
+        f"step{number}.reward": one.details["reward"] for number, one in numbered if one.metrics
     }
     not_run = len(steps) - len(verdicts)
     if last.metrics and not not_run and overall(rewards) >= 1:

@@ -18,7 +18,6 @@ from pytest_kbench.harnesses.event_stream import ODD_SHAPE, Event, EventStream, 
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeReport
 from pytest_kbench.harnesses.setup_phase import ExactVersion
-from pytest_kbench.harnesses.task_tools import McpTools
 from pytest_kbench.providers.access import PROVIDERS, find_upstream, missing_key, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import (
@@ -190,9 +189,6 @@ class AgentCli(abc.ABC):
             if not inherited:  # the user's settings may hold secrets that we do not know
                 context.files.write(f"artifacts/{self.package.command}-home/{name}", content)
 
-        # Some CLIs go on without a server that does not start, and the agent would get the blame.
-        with contextlib.closing(McpTools(task, context)) as servers:
-            servers.connect()
         if task.skills_dir:
             copy = ["sh", "-c", _COPY_SKILLS, "sh", task.skills_dir, f"{setup.home}/{self.skills_folder}"]
             sandbox.exec(Command(copy, 60, user=task.user, phase="agent"))

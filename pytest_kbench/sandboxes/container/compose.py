@@ -27,6 +27,7 @@ from pytest_kbench.system.scratch import leave_note
 from pytest_kbench.system.text import tail
 
 _POLL_S = 0.3
+_NO_HOST_ADDRESS = "--opt=com.docker.network.bridge.inhibit_ipv4=true"
 _TAKEN_OVER = ("restart", "stop_signal")
 """Keys of `main` that do not suit our first process."""
 _TOOLS = {
@@ -147,11 +148,7 @@ class ComposeProject:
         )
         if done.timed_out:
             raise self._engine.hung("compose", self._timeout_s)
-        # podman-compose exits with 0 although a container could not be made.
-        if (
-            done.exit_code
-            or self._engine.attempt("container", "inspect", *map(self.name_of, services)).exit_code
-        ):
+        if done.exit_code:
             raise self._engine.failed("compose", done.stdout)
 
     def start_up_to_main(self) -> None:
@@ -185,11 +182,7 @@ class ComposeProject:
         is_podman, name = self._engine.name == "podman", self._networks[network]
         flags = ["--disable-dns"] if is_podman else []
         if is_restricted(self._spec) or self._compose.networks[network].get("internal") in (True, "true"):
-            flags += (
-                ["--internal"]
-                if is_podman
-                else ["--internal", "--opt=com.docker.network.bridge.inhibit_ipv4=true"]
-            )
+            flags += ["--internal"] if is_podman else ["--internal", _NO_HOST_ADDRESS]
         self._engine.call("network", "create", *flags, name)
         if not is_podman:
             return {}
@@ -213,6 +206,14 @@ class ComposeProject:
                 "resources": {"limits": {**keys["deploy"]["resources"]["limits"], "pids": keys["pids_limit"]}}
             }
         keys["volumes"] = [self._private(mount) for mount in keys["volumes"]]
+        if (
+            is_restricted(self._spec)
+            and self._engine.name == "podman"
+            and os.path.exists("/proc/sys/net/ipv6")
+        ):
+            # Else the host's end of the bridge could be reached at its link-local address.
+            cards = range(len(keys.get("networks", ())))
+            keys["sysctls"] = keys["sysctls"] | {f"net.ipv6.conf.eth{card}.disable_ipv6": 1 for card in cards}
         for network in keys.get("networks", {}).keys() & {each for each in addresses if addresses[each]}:
             keys["networks"] = {**keys["networks"], network: {"ipv4_address": addresses[network][name]}}
             keys["extra_hosts"] = keys["extra_hosts"] + [

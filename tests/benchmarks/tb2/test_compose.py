@@ -146,6 +146,7 @@ def test_the_oracle_passes_and_nop_fails_with_all_four_features(project, compose
 def test_an_offline_agent_reaches_its_model_and_services_and_nothing_else(project, compose):
     write_shop(project.path / "tasks/shop", compose.python)
     looks = "getent hosts shop vault | awk '{print $2}'; awk '$2 == \"00000000\" {print \"a way out\"}' /proc/net/route"
+    looks += "; grep -s eth /proc/net/if_inet6; true"
     with ScriptedModel([Shell(looks), Call("mcp__shop__order", {"item": "tea"}), "Done."]) as server:
         agent = "--kbench-harness=builtin", "--kbench-model=openai/gpt-5", "--kbench-network=model"
         done = run_tasks(project, PODMAN, *agent, env=compose.env | server.env())
@@ -164,6 +165,7 @@ def test_what_does_not_start_is_no_fault_of_the_agents(project, compose):
     files = {
         "exits": f"command: sh -c 'echo no config; exit 4', {health}",
         "unhealthy": f"command: sleep 600, {health}",
+        "invalid": "command: sleep 600, mem_limit: plenty",
         "greedy": "command: sleep 600, volumes: ['../../../outside:/outside']",
     }
     (project.path / "outside").mkdir()
@@ -173,10 +175,11 @@ def test_what_does_not_start_is_no_fault_of_the_agents(project, compose):
     done = run_tasks(project, PODMAN, env=compose.env)
     failed = "infra_error", "compose_failed"
     expected = {"exits": failed, "unhealthy": failed, "greedy": ("benchmark_error", "compose_refused")}
-    assert outcomes(project) == expected, done
+    assert outcomes(project) == expected | {"invalid": ("infra_error", "engine_compose")}, done
     said = {name: why(result) for name, result in project.results().items()}
     assert said["exits"] == "the service db exited with 4\nno config"
     assert said["unhealthy"] == "the service db failed its health check\nnot yet"
+    assert "plenty" in said["invalid"]
     assert "container.allow_host=true" in said["greedy"] and "services.db.volumes[0]" in said["greedy"]
 
     allowed = PODMAN, "--kbench-option=container.allow_host=true", "--kbench-instance=greedy"

@@ -45,15 +45,15 @@ def test_harbors_rules_for_stopping_and_combining(project):
     }, done
     results = project.results()
     assert {name: result.get("metrics") for name, result in results.items()} == {
-        "mean": {"reward": 0.5, "s1.reward": 1, "s2.reward": 0, "s3.reward": 0.5},
-        "final": {"reward": 1, "s1.reward": 0, "s2.reward": 1},
-        "keys": {"reward": 1, "style": 0.25, "s1.reward": 1, "s2.reward": 1},
-        "stops": {"reward": 0.5, "s1.reward": 0.5},
-        "goes-on": {"reward": 0.75, "s1.reward": 0.5, "s2.reward": 1},
-        "missing-key": {"reward": 1, "s1.reward": 1},
-        "slow-tests": {"reward": 1, "s1.reward": 1},
+        "mean": {"reward": 0.5, "step1.reward": 1, "step2.reward": 0, "step3.reward": 0.5},
+        "final": {"reward": 1, "step1.reward": 0, "step2.reward": 1},
+        "keys": {"reward": 1, "style": 0.25, "step1.reward": 1, "step2.reward": 1},
+        "stops": {"reward": 0.5, "step1.reward": 0.5},
+        "goes-on": {"reward": 0.75, "step1.reward": 0.5, "step2.reward": 1},
+        "missing-key": {"reward": 1, "step1.reward": 1},
+        "slow-tests": {"reward": 1, "step1.reward": 1},
         "broken": None,
-        "broken-by-bad-work": {"s1.reward": 0},
+        "broken-by-bad-work": {"step1.reward": 0},
         "no-reward": None,
     }
     assert "1 of 2 steps did not run, since s1 missed its min_reward (reward 0.6)" in why(results["stops"])
