@@ -32,6 +32,7 @@ Code = Literal[
     "no_judge_key",
     "path_escape",
     "unknown_format",
+    "traces_unreadable",
     "subprocess_failed",
     "internal",
 ]
@@ -47,6 +48,7 @@ _HINTS: dict[Code, str] = {
     "no_judge_key": "Ask the user to put the key in the project's .env, or choose scenarios that have no judge.",
     "path_escape": "Use a path inside the project, with no link that leads out of it.",
     "unknown_format": "Use markdown, terminal, json or html.",
+    "traces_unreadable": "Name files of OTLP JSON, or JSONL of OpenAI-style chats.",
     "subprocess_failed": "Correct what the error names. `doctor` checks the set-up.",
     "internal": "Call `doctor`. The server's log has the traceback.",
 }

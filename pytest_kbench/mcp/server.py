@@ -6,7 +6,7 @@ import secrets
 import socket
 import sys
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 import uvicorn
 from anyio.to_thread import run_sync
@@ -29,13 +29,16 @@ from pytest_kbench.mcp.refusals import (
     wholly_inside,
 )
 from pytest_kbench.mcp.resources import MOST_LISTED, RESOURCES, as_json, summary_of
-from pytest_kbench.project.evaluation import PAGES, trial_options, write_page
+from pytest_kbench.project.evaluation import PAGES, default_folder, trial_options, write_page
+from pytest_kbench.project.importing import import_cases
 from pytest_kbench.project.init import start_project
 from pytest_kbench.records.base import id_stamp
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.reports.analysis import analyze_trials, default_trace_dir, stored_trials
+from pytest_kbench.reports.export import trials_csv, write_trajectories
 from pytest_kbench.reports.functions import Format, TextFormat, compare_runs, render_report
 from pytest_kbench.runs.store import DEFAULT_RUNS
+from pytest_kbench.system.files import folder_name, write_atomically
 
 LONGEST_REPORT = 60_000
 _MOST_FLAGS = 50
@@ -141,10 +144,13 @@ class Tools:
             "skipped": [f"{id}: {why}" for id, why in judged["leftOut"].items()][:MOST_LISTED],
         }
 
-    async def report(self, run_id: _RunId = None, format: str = "markdown") -> Answer:
+    async def report(
+        self, run_id: _RunId = None, format: str = "markdown", baseline: str | None = None
+    ) -> Answer:
         """A run's report as markdown, terminal or json, cut at 60,000 characters. `html_report` is always the
-        path of a page for the user; with the format html there is no other content."""
-        return await run_sync(_report, run_id, format.lower())
+        path of a page for the user; with the format html there is no other content. With `baseline`, a run
+        id or a baseline file, the content has the gate's verdict, what broke and what it cost."""
+        return await run_sync(_report, run_id, format.lower(), baseline)
 
     async def compare(self, before: str, run_id: _RunId = None) -> Answer:
         """Whether a run is better than `before`, a run id or a baseline file: the difference in pass rate and
@@ -160,6 +166,17 @@ class Tools:
     ) -> Answer:
         """Cost, time and tool use, and the trials that are slow, costly, looping or failing."""
         return await run_sync(_analysis, run_id, trace_dir)
+
+    async def import_traces(
+        self, files: list[str], run_command: list[str] | None = None, limit: Annotated[int, Field(ge=1)] = 100
+    ) -> Answer:
+        """Write scenarios from production traces (OTLP JSON) or chats (JSONL), with no model. They hold what
+        the agent did, not what is right: read them, and add checks. `run_command` is the project's by default."""
+        return await run_sync(_imported, files, run_command, limit)
+
+    async def export(self, run_id: _RunId = None, format: Literal["csv", "atif"] = "csv") -> Answer:
+        """Write a run's trials as a CSV file, or as a folder of ATIF trajectories. Returns the `path`."""
+        return await run_sync(_exported, run_id, format)
 
     async def _trials(
         self,
@@ -204,11 +221,13 @@ def _page(run_id: str) -> str:
     return str(write_page(DEFAULT_RUNS / run_id))
 
 
-def _report(run_id: str | None, format: str) -> Answer:
+def _report(run_id: str | None, format: str, baseline: str | None) -> Answer:
     if format not in (*get_args(TextFormat), "html"):
         raise Refusal("unknown_format", f"there is no format {format!r}.")
     run_id, _ = runs_of(run_id)
-    parts = () if format == "html" else render_report([DEFAULT_RUNS / run_id], format=cast(Format, format))
+    with refusing_as("run_not_found"):
+        before, run = _run_or_baseline(baseline) if baseline else None, DEFAULT_RUNS / run_id
+        parts = () if format == "html" else render_report([run], format=cast(Format, format), baseline=before)
     content, summary = b"".join(parts).decode(), summary_of(run_id)
     return {
         **{key: summary[key] for key in ("run_id", "total", "passed", "results_uri")},
@@ -223,6 +242,25 @@ def _comparison(before: str, run_id: str | None) -> Answer:
     with refusing_as("run_not_found"):
         compared = compare_runs([_run_or_baseline(before), DEFAULT_RUNS / runs_of(run_id)[0]])
     return {"comparisons": compared["comparisons"]}
+
+
+def _imported(files: list[str], command: list[str] | None, limit: int) -> Answer:
+    paths, target = list(map(inside, files)), wholly_inside(default_folder())
+    with refusing_as("traces_unreadable"):
+        imported = import_cases(paths, target=target, command=command, stdin=False, judge=None, limit=limit)
+    imported.write()
+    return {"files_written": list(map(str, imported.files)), "left_out": imported.omissions.lines()}
+
+
+def _exported(run_id: str | None, format: str) -> Answer:
+    run_id, runs = runs_of(run_id)
+    path = wholly_inside(DEFAULT_RUNS.parent / "exports").absolute() / f"{folder_name(run_id)}.{format}"
+    if format == "atif":
+        write_trajectories(runs, path)
+    else:
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, trials_csv(runs).encode("utf-8-sig", "replace"))
+    return {"path": str(path)}
 
 
 def _analysis(run_id: str | None, trace_dir: str | None) -> Answer:
@@ -275,7 +313,8 @@ def build_server(children: Children) -> MCPServer:
     )
     tools = Tools(children)
     reading = (tools.compare, tools.analyze)
-    for tool in (tools.init, tools.doctor, tools.run, tools.judge, tools.eval, tools.report, *reading):
+    running = (tools.doctor, tools.run, tools.judge, tools.eval)
+    for tool in (tools.init, tools.import_traces, *running, tools.report, tools.export, *reading):
         hints = ToolAnnotations(read_only_hint=True) if tool in reading else None
         description = " ".join((tool.__doc__ or "").split())
         server.add_tool(enveloped(tool), description=description, annotations=hints)

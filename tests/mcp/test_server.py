@@ -94,7 +94,18 @@ def test_a_client_calls_every_tool_and_reads_every_resource(project, transport, 
     async def conversation(session):
         client = session.client
         tools = {tool.name for tool in (await client.list_tools()).tools}
-        assert tools == {"init", "doctor", "run", "judge", "eval", "report", "compare", "analyze"}
+        assert tools == {
+            "init",
+            "doctor",
+            "run",
+            "judge",
+            "eval",
+            "report",
+            "compare",
+            "analyze",
+            "import_traces",
+            "export",
+        }
         listed = (await client.list_resources()).resources
         assert len(listed) + len((await client.list_resource_templates()).resource_templates) == 8
         assert [await session.read(str(resource.uri)) for resource in listed] == [[], [], []]
@@ -171,10 +182,26 @@ def test_a_client_samples_caches_gates_and_compares(project):
         assert worse["exit_code"] == 1 and "gate FAILED" in worse["gate"]
         (comparison,) = (await session.call("compare", before=first["run_id"]))["comparisons"]
         assert len(comparison["broken"]) == 6
+        assert "FAILED" in (await session.call("report", baseline=first["run_id"]))["content"].upper()
 
     with ScriptedModel(lambda request: "P1" if "down" in request.text else "P3") as model:
         project.env |= model.env("openai")
         converse(project, "in process", conversation)
+
+
+def test_a_client_imports_chats_and_exports_their_trials(project):
+    chat = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hi."}]
+    project.write("chats.jsonl", json.dumps({"messages": chat}) + "\n{broken\n")
+
+    async def conversation(session):
+        assert await session.code("import_traces", files=["absent.jsonl"]) == "traces_unreadable"
+        imported = await session.call("import_traces", files=["chats.jsonl"], run_command=shell("echo $1"))
+        assert (len(imported["files_written"]), len(imported["left_out"])) == (1, 1)
+        assert (await session.call("run"))["passed"] == 1
+        assert "Hello?" in Path((await session.call("export"))["path"]).read_text()
+        assert len(list(Path((await session.call("export", format="atif"))["path"]).rglob("*.json"))) == 1
+
+    converse(project, "in process", conversation)
 
 
 def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp_path):
@@ -209,6 +236,7 @@ def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp
                 assert await code("eval", scenario_dir=path) == "path_escape"
                 assert await code("analyze", trace_dir=path) == "path_escape"
                 assert await code("compare", before=path) == "path_escape"
+                assert await code("import_traces", files=[path]) == "path_escape"
                 for name in ("cache", "replay", "baseline"):
                     assert await code("run", options={name: path}) == "path_escape"
         with link("evals/scenarios/b.yaml", outside / "a.yaml"):
