@@ -26,6 +26,7 @@ from pytest_kbench.records.run import RunInfo
 from pytest_kbench.records.status import SCORED
 from pytest_kbench.reports.figures import counted
 from pytest_kbench.runs.gate import allowed_failures
+from pytest_kbench.runs.live import live_file, watchable
 from pytest_kbench.runs.store import RunDirectory, refuse_half_begun, refuse_used, reserve
 from pytest_kbench.system.scratch import sweep
 from pytest_kbench.system.text import printable, tail
@@ -182,6 +183,7 @@ class Recorder:
             self._trial_ids = frozenset(self._awaited)
             self._begun = bool(self._runs)
             for opened in self._runs.values():
+                engine.run_locks.enter_context(watchable(opened.directory.path))
                 if self._gates:
                     self._gates.begin(opened.directory)
                 self._terminal.header(
@@ -286,6 +288,7 @@ class Recorder:
             result = resume.after_errors(result, earlier, directory.flags_set_aside(*result.key))
         try:
             directory.add(result)
+            live_file(directory.path, *result.key).unlink(missing_ok=True)
             cannot_start = run.note_crash(result)
             shown = {"harness": result.harness, "model": result.model}  # news if a fixture supplied them
             if any(getattr(directory.info, name) != value for name, value in shown.items()):

@@ -43,6 +43,7 @@ from pytest_kbench.records.sandbox import (
     SandboxSpec,
 )
 from pytest_kbench.records.status import SCORED, Status
+from pytest_kbench.runs.live import LiveTrace, live_file
 from pytest_kbench.runs.trial_files import TrialFolder
 from pytest_kbench.system.files import is_full
 from pytest_kbench.system.scratch import scratch_folder
@@ -71,6 +72,9 @@ class RunningTrial:
         self.files = TrialFolder(self.run_dir, planned.folder, engine.redactor.copy())
         self.started_at = timestamp()
         self.began = time.monotonic()
+        self._live = LiveTrace(live_file(self.run_dir, self.instance_id, self.attempt), self.files.redactor)
+        self.task: str | None = None
+        """The first instruction."""
         self.outcomes: list[Outcome] = []
         self.events: list[TraceEvent] = []
         self.flags: list[Flag] = []
@@ -103,6 +107,7 @@ class RunningTrial:
             self._check_late()
         connection = self._engine.models.connect(self, self.harness, self._key, self.attempt, self.run_dir)
         self.models = self._stack.enter_context(connection)
+        self._live.begin(self.instance_id, self.attempt, self.started_at)
 
     def _check_late(self) -> None:
         """What the controller could not check, because a fixture supplies part of the run."""
@@ -158,7 +163,11 @@ class RunningTrial:
         self.findings = dataclasses.replace(self.findings, details={**self.findings.details, **details})
 
     def add_trace(self, events: Iterable[TraceEvent]) -> None:
-        self.events.extend(events)
+        self.events.extend(added := list(events))
+        self._live.add(added)
+
+    def show_live(self, events: Iterable[TraceEvent]) -> None:
+        self._live.add(events)
 
     def agent_env(self) -> dict[str, str]:
         assert self.models
@@ -213,13 +222,12 @@ class RunningTrial:
             # Most agents go on without a server that does not start, and would get the blame.
             with contextlib.closing(McpTools(task, self)) as servers:
                 servers.connect()
-        began, position = timestamp(), len(self.events)
+        asked = TraceEvent(type="message", source="benchmark", role="user", message=task.instruction)
+        position, self.task = len(self.events), self.task or task.instruction
+        self._live.add(() if task.messages else [asked])
         outcome = self._call(lambda: cast(TaskHarness, self.agent).run(task, self), task.timeout_s)
         # Reports show the task. A chat adds its own messages.
         if outcome.trace and not (task.messages or any(event.role == "user" for event in outcome.trace)):
-            asked = TraceEvent(
-                type="message", ts=began, source="benchmark", role="user", message=task.instruction
-            )
             self.events.insert(position, asked)
         return outcome
 
@@ -230,7 +238,10 @@ class RunningTrial:
 
     def _call(self, agent: Callable[[], Outcome], timeout_s: float) -> Outcome:
         assert self.models
+        shown = self._live.count
         outcome = self.models.run_agent(agent, timeout_s)
+        if self._live.count == shown:
+            self._live.add(outcome.trace)
         if outcome.status == "timeout" and outcome.error is None:
             error = ErrorInfo(type="timeout", message=f"the agent phase passed its limit of {timeout_s:g} s")
             outcome = dataclasses.replace(outcome, error=error)
@@ -362,6 +373,7 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
     calls = Counter(event.tool_name or "" for event in trial.events if event.type == "tool_call")
     text = last.final_text and trial.files.redact(last.final_text[-LONGEST_FINAL_TEXT - _LONGEST_SECRET :])
     return {
+        "task": trial.files.redact(trial.task)[:LONGEST_FINAL_TEXT] if trial.task and not trial.events else None,
         "final_text": text and text[-LONGEST_FINAL_TEXT:],
         "action": _action(last) if not graded else None,
         "patch": patch or None,

@@ -101,7 +101,11 @@ class Tracer:
     _call_ids: set[str] = field(default_factory=set)
     _steps: int = 0
 
-    def add(self, call: ModelCall, answer: ModelReply, latency_s: float) -> None:
+    def take_results(self, call: ModelCall) -> list[TraceEvent]:
+        """The tool results that a request brings, without waiting for its reply."""
+        return list(filter(None, (self._result_event(one, call.started_at) for one in self._results(call))))
+
+    def _results(self, call: ModelCall) -> list[Message]:
         messages = call.prompt.messages
         last_reply = max((i for i, message in enumerate(messages) if message.role == "assistant"), default=-1)
         results = [
@@ -110,6 +114,10 @@ class Tracer:
             if message.role == "tool" and (index > last_reply or message.call_id not in self._result_ids)
         ]
         self._result_ids.update(result.call_id for result in results)
+        return results
+
+    def add(self, call: ModelCall, answer: ModelReply, latency_s: float) -> None:
+        results = self._results(call)
         model = answer.model or call.model
         latency_ms = round(latency_s * 1000)
         self._seen.append(

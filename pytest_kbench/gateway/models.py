@@ -264,6 +264,7 @@ class TrialModels:
                 trial_cap_usd=settings.max_trial_cost_usd,
                 spend=self._spend,
                 flag=self._context.flag,
+                show_live=self._context.show_live,
                 stop_agent=self._stop_agent,
                 rate_limit=self._rate_limit,
                 agent_time=lambda: self._times[-1] if self._times else None,

@@ -6,7 +6,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -23,7 +23,7 @@ from pytest_kbench.providers.prices import Prices, unknown_price
 from pytest_kbench.providers.transport import Broken, Response
 from pytest_kbench.providers.wires import WIRES, read_answer, usage_in, wire_of
 from pytest_kbench.providers.wires.shapes import ModelReply
-from pytest_kbench.records.outcome import Usage
+from pytest_kbench.records.outcome import TraceEvent, Usage
 from pytest_kbench.system.clock import CLOCK
 
 UNPRICED = "unpriced_model"
@@ -52,6 +52,7 @@ class MeterSetup:
     trial_cap_usd: float | None
     spend: Callable[[float | None], None]
     flag: Callable[[str, str], None]
+    show_live: Callable[[Iterable[TraceEvent]], None]
     stop_agent: Callable[[], None]
     rate_limit: Callable[[ModelCall], RateLimit]
     agent_time: Callable[[], AgentTime | None]
@@ -68,6 +69,8 @@ class Meter:
         self._closed = threading.Event()
         self._blame = Blame(setup.provider, setup.model, fixed_opening=setup.fixed_opening)
         self._tracer = Tracer()
+        self._live_tracer = Tracer()
+        """Taken from at each call, so its order may differ from the stored trace's."""
         self._usages: list[Usage] = []
         self._spent_usd = 0.0
         self._called = False
@@ -87,6 +90,8 @@ class Meter:
             return _refuse(exchange, refusal)
         with self._changed:
             self._open.append(call)
+            if call.role == AGENT and call.wire:
+                self._setup.show_live(self._live_tracer.take_results(call))
         try:
             self._relay(call, exchange)
         except Divergence as divergence:
@@ -316,6 +321,8 @@ class Meter:
                         self._spent_usd += answer.usage.cost_usd or 0
                 if call.wire:
                     self._tracer.add(call, answer, latency_s)
+                    self._live_tracer.add(call, answer, latency_s)
+                    setup.show_live(self._live_tracer.take())
         return answer.failure
 
     def _spend(self, call: ModelCall, cost_usd: float | None) -> None:

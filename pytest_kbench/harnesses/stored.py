@@ -18,7 +18,7 @@ from pytest_kbench.records.status import SCORED
 from pytest_kbench.runs.store import RunDirectory
 
 _AGENT_IN_RESULT = (
-    *("harness", "model", "usage", "agent_status", "final_text", "sandbox", "isolation", "retries"),
+    *("harness", "model", "usage", "agent_status", "task", "final_text", "sandbox", "isolation", "retries"),
     *("started_at", "ended_at", "elapsed_ms", "agent_ms"),
     *("wait_ms", "models", "cached_calls", "cached_cost_usd"),
 )

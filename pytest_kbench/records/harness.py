@@ -1,11 +1,11 @@
 """The harness protocol: an agent behind the runtime contract."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.outcome import Outcome, TraceEvent
 from pytest_kbench.records.sandbox import Isolation, Mount, Runtime, Sandbox, SandboxProvider
 from pytest_kbench.records.settings import Settings
 
@@ -201,6 +201,9 @@ class Context(Protocol):
 
     def before_sandbox_ends(self, close: Callable[[], None]) -> None:
         """For what a harness keeps open in `sandbox` between the turns of a chat."""
+
+    def show_live(self, events: Iterable[TraceEvent]) -> None:
+        """For `kbench view`: steps that the gateway cannot see, as they happen. They are not stored."""
 
 
 class Harness(Protocol):

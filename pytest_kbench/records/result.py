@@ -22,6 +22,8 @@ class CheckResult(Record):
     check: str
     passed: bool
     detail: str = ""
+    description: str | None = None
+    """What the scenario says of it."""
     scores: dict[str, float] = Field(default_factory=dict)
     diagnostics: dict[str, Any] = Field(default_factory=dict)
 
@@ -117,6 +119,8 @@ class Result(Record):
     """How long the gateway kept the agent waiting, for rate limits and retries."""
     retries: int | None = None
     """How often an error made this trial run again."""
+    task: str | None = None
+    """The agent's instruction, where no trace holds it."""
     final_text: str | None = None
     action: str | None = None
     patch: str | None = None

@@ -1,6 +1,7 @@
 """Showing text that came from users, datasets and agents."""
 
 import re
+from typing import Any
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,3 +33,14 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f}s" if seconds < 9.95 else f"{seconds:.0f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def shortened_texts(value: Any, longest: int, ending: str) -> Any:
+    """A JSON-like value whose longer texts are cut, and end in `ending`."""
+    if isinstance(value, str) and len(value) > longest:
+        return value[:longest] + ending
+    if isinstance(value, dict):
+        return {key: shortened_texts(inner, longest, ending) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [shortened_texts(inner, longest, ending) for inner in value]
+    return value

@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_kbench.benchmarks.scenarios.grading import (
     CHECKS_VERSION,
     EVIDENCE,
+    JUDGE_FACTS,
     REPLY,
     facts_of,
     keep_chat,
@@ -195,7 +196,8 @@ class Scenarios(Benchmark):
         except TrialError as error:
             error.details = facts
             raise
-        return dataclasses.replace(verdict, details={**facts, **verdict.details})
+        kept = {key: fact for key, fact in facts.items() if key not in JUDGE_FACTS}
+        return dataclasses.replace(verdict, details={**kept, **verdict.details})
 
     def _command(self, case: Case) -> dict[str, object]:
         """What the `command` harness takes as `Task.metadata`."""

@@ -29,6 +29,8 @@ EVIDENCE = "artifacts/checks.json"
 """The checks of a trial whose judge failed, so that it can be graded again without the agent."""
 CHAT = "artifacts/chat.json"
 """A chat's turns, so that each can be checked again."""
+JUDGE_FACTS = ("expectedOutcome", "criterion", "judge", "context", "judgedOutput")
+"""The keys of `benchmarkResult` that say how a trial was judged."""
 
 
 def output_of(case: Case, outcome: Outcome) -> str:
@@ -94,6 +96,10 @@ def facts_of(case: Case) -> dict[str, Any]:
         "input": case.input,
         "expected": case.expected,
         "question": case.question_digest(),
+        "expectedOutcome": case.scenario.expected_outcome or None,
+        "criterion": case.rubric and case.rubric.criterion,
+        "judge": case.scenario.judge,
+        "context": case.filled(case.scenario.context) or None,
     }
     return {key: fact for key, fact in facts.items() if fact is not None}
 
@@ -121,7 +127,7 @@ def run_checks(
             mark = short_digest([check.type, params, *filter(None, [turn])])
             marks = {"workspaceCheck": mark} if work.sandbox else {"workspaceGone": True}
             result = kept.get(mark) or result.model_copy(update={"diagnostics": result.diagnostics | marks})
-        results.append(result)
+        results.append(result.model_copy(update={"description": check.description or None}))
     return tuple(results)
 
 
@@ -179,6 +185,8 @@ def verdict_of(
     else:
         work = Outcome(final_text=output_of(case, turns[0].outcome), trace=turns[0].outcome.trace)
         shown = Evidence(work, task, (), context)
+        if case.rubric and work.final_text != (turns[0].outcome.final_text or ""):
+            verdict = dataclasses.replace(verdict, details={**verdict.details, "judgedOutput": work.final_text})
     try:
         judgement = (
             judge(judge_access(), case.rubric, shown, settings) if case.rubric and not reasons else None

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -71,6 +71,7 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
             if outcome.status in ("timeout", "agent_error"):
                 ended_by, reason = "agent", ""
                 break
+            trial.add_trace(_dropped(outcome, opening))
             step = _act(trial, environment, outcome, messages, f"call_{steps}")
     except AgentFault as fault:
         ended_by, reason = "environment_fault", str(fault)
@@ -82,12 +83,27 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
     if step.done:
         ended_by = "user" if messages[-1]["role"] == "user" else "transfer"
         kind, reason = _shortfall(step)
+    expected = {} if passed else {"expectedActions": opening.actions, "expectedOutputs": opening.outputs}
     return Verdict(
         passed=passed,
         reason="" if passed else reason,
         failure_kind=None if passed else kind,
-        details={"reward": step.reward, "steps": steps, "endedBy": ended_by, "simulator": simulator},
+        details={"reward": step.reward, "steps": steps, "endedBy": ended_by, "simulator": simulator} | expected,
     )
+
+
+def _dropped(outcome: Outcome, opening: Opening) -> Iterator[TraceEvent]:
+    """A step is one action. Whatever else the agent sent with it has no effect."""
+    action, offered = outcome.action, {RESPOND, *(tool["function"]["name"] for tool in opening.tools)}
+    sent = [call for call in outcome.tool_calls if call.result is None and call.name in offered]
+    if action:
+        taken = next((call for call in sent if call.name == action.name), None)
+        sent = [call for call in sent if call is not taken]
+        said = action.arguments.get("content") if action.name == RESPOND else None
+        if (outcome.final_text or "").strip() and outcome.final_text != said:
+            yield TraceEvent(type="undelivered", source="benchmark", message=outcome.final_text)
+    for call in sent:
+        yield TraceEvent(type="not_run", source="benchmark", tool_name=call.name, call_id=call.id)
 
 
 def _act(

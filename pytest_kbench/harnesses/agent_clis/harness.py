@@ -194,6 +194,13 @@ class AgentCli(abc.ABC):
             sandbox.exec(Command(copy, 60, user=task.user, phase="agent"))
 
         changes, stream = GitChanges(context), self.stream()
+        self._keep_login_secret(setup, context)
+
+        def feed(chunk: bytes) -> None:
+            seen = len(stream.trace)
+            stream.feed(chunk)
+            context.show_live(() if access and access.via_gateway else stream.trace[seen:])
+
         # At the very start, a slash would make the instruction one of the CLI's own commands.
         prompt = f"\n{task.instruction}" if task.instruction.startswith("/") else task.instruction
         completed = sandbox.exec(
@@ -205,7 +212,7 @@ class AgentCli(abc.ABC):
                 user=task.user,
                 phase="agent",
                 output_limit=_STREAM_LIMIT,
-                on_stdout=stream.feed,
+                on_stdout=feed,
             )
         )
         outcome = dataclasses.replace(stream.outcome(completed), patch=changes.patch())
@@ -260,7 +267,7 @@ class AgentCli(abc.ABC):
         return {name: value for name in self.login_variables if (value := os.environ.get(name))}
 
     def _keep_login_secret(self, setup: Setup, context: Context) -> None:
-        """Called once the agent has stopped, as the CLI may have renewed its tokens."""
+        """Called again once the agent has stopped, as the CLI may have renewed its tokens."""
         logins = []
         if setup.access is None or context.isolation == "none":  # on the host, any agent can read it
             logins.append(self._users_home / self.login_file)
