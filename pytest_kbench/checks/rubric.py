@@ -20,7 +20,15 @@ JUDGE_SCHEMA = mapping(
     },
     "criterion",
 )
-_LABELLED = list_of(mapping({**_EXAMPLE, "id": {}, "input": {}, "expected": {}}, "output", "label"), least=1)
+_CALLS = list_of(mapping({"tool": TEXT, "arguments": {"type": "object"}, "result": TEXT}, "tool"))
+_SAID = mapping({"role": TEXT, "content": TEXT, "tool_calls": _CALLS}, "role", "content")
+_SHOWN = {
+    **{key: {} for key in ("id", "input", "expected", "expected_outcome", "context")},
+    "criterion": WORDS,
+    "tool_calls": _CALLS,
+    "chat": list_of(_SAID),
+}
+_LABELLED = list_of(mapping({**_EXAMPLE, **_SHOWN}, "output", "label"), least=1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,10 +18,10 @@ from pytest_kbench.project import regrade as regrading
 from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.providers.access import provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.outcome import Outcome
+from pytest_kbench.records.outcome import Outcome, TraceEvent
 from pytest_kbench.records.summary import Summary
 from pytest_kbench.reports.blocks import one_line
-from pytest_kbench.reports.figures import percent, percent_range
+from pytest_kbench.reports.figures import counted, percent, percent_range
 from pytest_kbench.runs.listing import with_benchmark_result
 from pytest_kbench.runs.statistics import wilson_interval
 from pytest_kbench.runs.summary import summarize
@@ -121,7 +121,8 @@ def judge(ctx: click.Context, /, **flags: Any) -> int:
 def validate(name: str, labels: Path | None, threshold: float, judge: str | None, format: str) -> int:
     """Measure a judge's true-positive and true-negative rates on labelled examples.
 
-    NAME is a judge's name or its file.
+    NAME is a judge's name or its file. For labels that hold their own `criterion`, as those of `kbench view`
+    do, the name of their file is enough.
     """
     report = validate_judge(name, labels=labels, model=judge, threshold=threshold)
     print_json(report) if format == "json" else click.echo("\n".join(map(one_line, _lines(report))))
@@ -142,6 +143,8 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"example {one['number']}: labelled {one['label']}, judged {one['verdict']}: {one['reasoning'][:200]}"
     for number in report["alsoInJudgeFile"]:
         yield f"example {number} is also in the judge file, so the judge was shown its label"
+    if report["withoutCriterion"]:
+        yield f"left out for lack of a criterion: {counted(report['withoutCriterion'], 'example')}"
     if report["errors"]:
         yield "Not trusted: some examples got no verdict."
     elif report["trusted"]:
@@ -156,44 +159,77 @@ def validate_judge(name: str, *, labels: Path | None, model: str | None, thresho
     `uncertain` counts as a fail, as in a trial. An error counts in neither rate, and the judge is not `trusted`.
     """
     settings = project_settings(model)
-    file = Path(name).absolute() if Path(name).is_file() else _judge_file(name, settings.root)
-    rubric = read_rubric(file)
-    labels = labels or named_file(file.parent.parent / "labels", file.stem)
-    examples = read_labels(labels)
+    file, labels = _judge_and_labels(name, labels, settings.root)
+    rubric = read_rubric(file) if file else None
+    listed = list(enumerate(read_labels(labels), 1))
+    numbered = {number: example for number, example in listed if rubric or "criterion" in example}
+    if not (examples := list(numbered.values())):
+        raise UsageError(
+            f"there is no judge {name}, and no example in {labels} has a `criterion` to judge by."
+        )
     for label in {"pass", "fail"} - {example["label"] for example in examples}:
         raise UsageError(f"{labels} has no example labelled {label}. Both rates need some: add a few.")
     access = judge_access(settings)
     judge_timeout(settings)  # refuses a bad option
 
     def graded(number: int, example: dict[str, Any]) -> dict[str, Any]:
-        task = {key: example.get(key) for key in ("input", "expected")}
         known = {"number": number, "output": example["output"], "label": example["label"]}
         try:
-            answer = ask_judge(
-                access, rubric, Evidence(Outcome(final_text=example["output"]), task), settings
-            )
+            answer = ask_judge(access, rubric or example["criterion"], _evidence(example), settings)
         except TrialError as error:
             return known | {"verdict": "error", "reasoning": str(error)}
         return known | {"verdict": answer.verdict, "reasoning": answer.reasoning}
 
     with ThreadPoolExecutor(regrading.CONCURRENT_VERDICTS) as pool:
-        verdicts = list(pool.map(graded, range(1, len(examples) + 1), examples))
+        verdicts = list(pool.map(graded, numbered, examples))
     rates = {"truePositive": _rate(verdicts, "pass"), "trueNegative": _rate(verdicts, "fail")}
     errors = [one for one in verdicts if one["verdict"] == "error"]
-    taught = {example["output"].strip() for example in rubric.examples}
+    taught = {example["output"].strip() for example in (rubric.examples if rubric else ())}
     redactor = Redactor()
     redactor.add_environment({**provider_variables(settings), "KEY": access.api_key})
     return {
-        "judge": file.stem,
+        "judge": file.stem if file else name,
         "model": f"{access.provider}/{access.name}",
         "threshold": threshold,
         "trusted": not errors and all(rate["rate"] >= threshold for rate in rates.values()),
         **rates,
+        "withoutCriterion": len(listed) - len(numbered),
         "uncertain": sum(one["verdict"] == "uncertain" for one in verdicts),
         "alsoInJudgeFile": [one["number"] for one in verdicts if one["output"].strip() in taught],
         "disagreements": redactor.value([one for one in verdicts if one not in errors and not _agrees(one)]),
         "errors": redactor.value(errors),
     }
+
+
+def _judge_and_labels(name: str, labels: Path | None, root: Path) -> tuple[Path | None, Path]:
+    try:
+        file = Path(name).absolute() if Path(name).is_file() else _judge_file(name, root)
+    except UsageError:
+        folders = [
+            (project / one).parent / "labels" for project in (Path.cwd(), root) for one in SCENARIO_FOLDERS
+        ]
+        if own := [file for folder in folders for file in yaml_files(folder) if file.stem == name]:
+            return None, labels or own[0]
+        raise
+    return file, labels or named_file(file.parent.parent / "labels", file.stem)
+
+
+def _evidence(example: Mapping[str, Any]) -> Evidence:
+    def work(text: str, calls: Sequence[Mapping[str, Any]] | None) -> Outcome:
+        trace = []
+        for id, call in enumerate(calls or ()):
+            extra = {"parameters": call.get("arguments") or {}}
+            trace.append(TraceEvent(type="tool_call", tool_name=call["tool"], call_id=str(id), extra=extra))
+            trace.append(TraceEvent(type="tool_result", call_id=str(id), message=call.get("result")))
+        return Outcome(final_text=text, trace=tuple(trace))
+
+    task = {key: example.get(key) for key in ("input", "expected_outcome", "expected")}
+    chat = [
+        work(said["content"], said.get("tool_calls")) if said["role"] == "assistant" else said
+        for said in example.get("chat", ())
+    ]
+    outcome = None if chat else work(example["output"], example.get("tool_calls"))
+    return Evidence(outcome, task, chat, example.get("context"))
 
 
 def _judge_file(name: str, root: Path) -> Path:

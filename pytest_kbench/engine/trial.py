@@ -373,7 +373,9 @@ def _work(trial: RunningTrial, ending: Verdict | Exception, last: Outcome, grade
     calls = Counter(event.tool_name or "" for event in trial.events if event.type == "tool_call")
     text = last.final_text and trial.files.redact(last.final_text[-LONGEST_FINAL_TEXT - _LONGEST_SECRET :])
     return {
-        "task": trial.files.redact(trial.task)[:LONGEST_FINAL_TEXT] if trial.task and not trial.events else None,
+        "task": trial.files.redact(trial.task)[:LONGEST_FINAL_TEXT]
+        if trial.task and not trial.events
+        else None,
         "final_text": text and text[-LONGEST_FINAL_TEXT:],
         "action": _action(last) if not graded else None,
         "patch": patch or None,

@@ -121,6 +121,8 @@ class Summary(Rates, Spending):
     """A sequential run that lacks trials. It ran the doubtful instances first, so it has no rates."""
     estimate: Estimate | None
     metrics: dict[str, MetricMean]
+    costInterval: list[float] | None
+    """95%, of a scored trial's mean cost. None unless each one's is known, and they differ."""
     flaky: list[FlakyInstance]
     groups: dict[str, dict[str, GroupRate]]
     """By label, then by its value."""

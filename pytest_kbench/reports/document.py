@@ -25,7 +25,7 @@ _PER_TRIAL: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def title(report: Json) -> str:
-    return ", ".join(dict.fromkeys(_subject(entry["run"]) for entry in report["runs"]))
+    return ", ".join(dict.fromkeys(subject(entry["run"]) for entry in report["runs"]))
 
 
 def report_blocks(report: Json) -> Iterator[Block]:
@@ -87,8 +87,11 @@ def facts(run: Json) -> str:
     return ", ".join(f"{name} {value}" for name, value in known.items() if value)
 
 
-def _subject(run: Json) -> str:
-    dataset = run.get("dataset", {}).get("name", "").rstrip("/").rpartition("/")[2]
+def subject(run: Json) -> str:
+    """The benchmark and its dataset. Of a path only the end tells anything."""
+    dataset = run.get("dataset", {}).get("name", "").rstrip("/")
+    if run.get("dataset", {}).get("kind") != "official":
+        dataset = dataset.rpartition("/")[2]
     return (
         f"{run['benchmark']} ({dataset})" if dataset not in ("", run["benchmark"]) else str(run["benchmark"])
     )

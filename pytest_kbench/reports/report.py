@@ -19,6 +19,8 @@ from pytest_kbench.runs.store import RunDirectory
 from pytest_kbench.runs.summary import Tally
 
 REPORT_VERSION = 1
+NOT_ENDED = "the run has not ended: it was interrupted, or is still going"
+NO_RESULTS = "the run has no results"
 
 _LONGEST_REASON = 300
 
@@ -33,8 +35,11 @@ def build_report(
     gate: Gate | None = None,
 ) -> dict[str, Any]:
     """Reads each result once, and shows it to `visit` in the order of the report's trials."""
-    names = overview.run_names([run.info for run in runs])
-    read = [read_run(run, audit=audit, visit=visit) for run in runs]
+    return report_of([read_run(run, audit=audit, visit=visit) for run in runs], gate)
+
+
+def report_of(read: Sequence[tuple[Scorecard, dict[str, Any]]], gate: Gate | None = None) -> dict[str, Any]:
+    names = overview.run_names([card.info for card, _ in read])
     cards = [card for card, _ in read]
     return {
         "reportVersion": REPORT_VERSION,
@@ -65,10 +70,10 @@ def read_run(
     tally, trials = Tally(run.info), []
     for result in run.results():
         tally.add(result)
-        trials.append(_trial(result))
+        trials.append(trial_entry(result))
         if visit:
             visit(run, result)
-    return tally.card, {**_entry(run, tally, audit), "trials": trials}
+    return tally.card, {**run_entry(run, tally, audit), "trials": trials}
 
 
 def json_text(value: object) -> str:
@@ -76,14 +81,14 @@ def json_text(value: object) -> str:
     return json.dumps(value, indent=2).replace("##[", "#\\u0023[") + "\n"
 
 
-def _entry(run: RunDirectory, tally: Tally, audit: Audit | None) -> dict[str, Any]:
+def run_entry(run: RunDirectory, tally: Tally, audit: Audit | None = None) -> dict[str, Any]:
     summary = with_benchmark_result(tally.summary(), run)
     tally.card.own_score = own_score(summary.get("benchmarkResult"))
     notes = overview.run_notes(run.info, summary)
     if not run.info.ended_at and run.info.planned is not None:
-        notes.append("the run has not ended: it was interrupted, or is still going")
+        notes.append(NOT_ENDED)
     if not summary["total"]:
-        notes.append("the run has no results")
+        notes.append(NO_RESULTS)
     if run.damaged:
         notes.append(f"cannot read {counted(len(run.damaged), 'file')}: {some_of(run.damaged)}")
     floor = None
@@ -114,7 +119,7 @@ def _floor(audit: Audit, card: Scorecard, notes: list[str]) -> dict[str, Any] | 
     return {"passed": floor.passed, "of": floor.of, "rate": floor.rate} if floor else None
 
 
-def _trial(result: Result) -> dict[str, Any]:
+def trial_entry(result: Result) -> dict[str, Any]:
     reason = result.reason or (result.error and result.error.message)
     trial = {
         "instanceId": result.instance_id,

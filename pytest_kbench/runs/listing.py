@@ -56,7 +56,7 @@ def list_runs(folder: Path = DEFAULT_RUNS) -> tuple[list[tuple[RunDirectory, Sum
         except UsageError as error:
             problems.append(str(error))
     runs.sort(key=lambda run: run.info.started_at, reverse=True)
-    return [(run, _summary(run)) for run in runs], problems
+    return [(run, read_summary(run)) for run in runs], problems
 
 
 def with_benchmark_result(summary: Summary, run: RunDirectory) -> Summary:
@@ -71,7 +71,7 @@ def read_scorecard(run: RunDirectory) -> Scorecard:
     return card
 
 
-def _summary(run: RunDirectory) -> Summary:
+def read_summary(run: RunDirectory) -> Summary:
     stored = _stored_summary(run)
     if run.info.ended_at and stored.keys() >= summarize(run.info, ()).keys():
         return cast(Summary, stored)

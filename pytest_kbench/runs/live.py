@@ -55,7 +55,7 @@ class LiveTrace:
     def __init__(self, file: Path, redactor: Redactor) -> None:
         self._file, self._redactor = file, redactor
         self._lock = threading.Lock()
-        self._answered: str | None = None
+        self._answered: set[str | None] = set()
         self._bytes = 0
         self.count = 0
 
@@ -69,15 +69,21 @@ class LiveTrace:
             for event in events:
                 self.count += 1
                 # A session's tool result comes from the benchmark, and again in the agent's next request.
-                answered = event.call_id if event.type == "tool_result" else None
-                if self._bytes < MOST_BYTES and not (answered and answered == self._answered):
+                is_repeat = event.type == "tool_result" and event.call_id in self._answered
+                if self._bytes < MOST_BYTES and not is_repeat:
                     lines.append(shortened_texts(redactor.value(event.to_json()), LONGEST_TEXT, "…"))
-                self._answered = answered
+                if event.type != "tool_result":
+                    self._answered.clear()
+                elif event.call_id:
+                    self._answered.add(event.call_id)
             if lines:
                 self._write(lines, os.O_APPEND)
 
     def _write(self, lines: Iterable[Any], flags: int) -> None:
         data = "".join(f"{json.dumps(line, default=lambda _: None)}\n" for line in lines).encode()
         self._bytes += len(data)
-        with contextlib.suppress(OSError), open(os.open(self._file, os.O_WRONLY | flags, 0o600), "wb") as file:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self._file, os.O_WRONLY | flags, 0o600), "wb") as file,
+        ):
             file.write(data)

@@ -154,13 +154,18 @@ class RunDirectory:
             folder = os.path.join(instances, name)
             later = sorted(_listing(f"{folder}/attempts"), key=lambda attempt: (len(attempt), attempt))
             for trial in (folder, *(f"{folder}/attempts/{attempt}" for attempt in later)):
-                try:
-                    with open(f"{trial}/result.json", "rb") as file:
-                        yield Result.model_validate(parse_json(file.read()))
-                except (FileNotFoundError, NotADirectoryError):
-                    continue
-                except (OSError, ValueError) as error:
-                    self.damaged[os.path.relpath(f"{trial}/result.json", self.path)] = _why(error)
+                if result := self.result_in(trial):
+                    yield result
+
+    def result_in(self, folder: str | Path) -> Result | None:
+        try:
+            with open(f"{folder}/result.json", "rb") as file:
+                return Result.model_validate(parse_json(file.read()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            self.damaged[os.path.relpath(f"{folder}/result.json", self.path)] = _why(error)
+            return None
 
     def locate(self, file: FileRef) -> Path | None:
         """A trial's file where the run is now. None if it is gone or lies outside the run."""

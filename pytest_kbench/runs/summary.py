@@ -74,6 +74,7 @@ class Tally:
             "estimate": _estimate(card) if is_rated else None,
             **_rates(card.tries() if is_rated else Counter()),
             "metrics": {} if card.ended_early else _metric_means(card),
+            "costInterval": _cost_interval(card),
             "flaky": [
                 {"instanceId": name, "passed": score.passed, "scored": score.scored}
                 for name, score in card.scored().items()
@@ -127,6 +128,15 @@ def _metric_means(card: Scorecard) -> dict[str, MetricMean]:
             "lacking": scored - len(values),
         }
     return found
+
+
+def _cost_interval(card: Scorecard) -> list[float] | None:
+    scale = 1e9  # or an amount below a dollar would be taken for a share
+    costs = [(score.cost_usd, score.scored) for score in card.scored().values()]
+    known = [[cost * scale] * count for cost, count in costs if cost is not None and 0 <= cost < scale]
+    if len(known) < len(costs) or not any(map(any, known)) or not (interval := means.mean_interval(known)):
+        return None
+    return [end / scale for end in interval]
 
 
 def _estimate(card: Scorecard) -> Estimate | None:

@@ -186,7 +186,9 @@ def verdict_of(
         work = Outcome(final_text=output_of(case, turns[0].outcome), trace=turns[0].outcome.trace)
         shown = Evidence(work, task, (), context)
         if case.rubric and work.final_text != (turns[0].outcome.final_text or ""):
-            verdict = dataclasses.replace(verdict, details={**verdict.details, "judgedOutput": work.final_text})
+            verdict = dataclasses.replace(
+                verdict, details={**verdict.details, "judgedOutput": work.final_text}
+            )
     try:
         judgement = (
             judge(judge_access(), case.rubric, shown, settings) if case.rubric and not reasons else None

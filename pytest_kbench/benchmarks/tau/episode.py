@@ -88,7 +88,8 @@ def play(trial: Trial, environment: Environment, *, max_steps: int, simulator: s
         passed=passed,
         reason="" if passed else reason,
         failure_kind=None if passed else kind,
-        details={"reward": step.reward, "steps": steps, "endedBy": ended_by, "simulator": simulator} | expected,
+        details={"reward": step.reward, "steps": steps, "endedBy": ended_by, "simulator": simulator}
+        | expected,
     )
 
 
@@ -96,14 +97,17 @@ def _dropped(outcome: Outcome, opening: Opening) -> Iterator[TraceEvent]:
     """A step is one action. Whatever else the agent sent with it has no effect."""
     action, offered = outcome.action, {RESPOND, *(tool["function"]["name"] for tool in opening.tools)}
     sent = [call for call in outcome.tool_calls if call.result is None and call.name in offered]
-    if action:
-        taken = next((call for call in sent if call.name == action.name), None)
-        sent = [call for call in sent if call is not taken]
-        said = action.arguments.get("content") if action.name == RESPOND else None
-        if (outcome.final_text or "").strip() and outcome.final_text != said:
-            yield TraceEvent(type="undelivered", source="benchmark", message=outcome.final_text)
-    for call in sent:
+    taken = next((call for call in sent if action and call.name == action.name), None)
+    yield from undelivered(outcome)
+    for call in [call for call in sent if call is not taken] or outcome.further_actions:
         yield TraceEvent(type="not_run", source="benchmark", tool_name=call.name, call_id=call.id)
+
+
+def undelivered(outcome: Outcome) -> Iterator[TraceEvent]:
+    """The user does not see text that comes beside a tool call."""
+    if (action := outcome.action) and (text := outcome.final_text or "").strip():
+        is_said = action.name == RESPOND and text == action.arguments.get("content")
+        yield from () if is_said else [TraceEvent(type="undelivered", source="benchmark", message=text)]
 
 
 def _act(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said, traced_ids
+from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said, traced_ids, undelivered
 from pytest_kbench.benchmarks.tau.official import HelperModel, JsonChild, sendable
 from pytest_kbench.checks.judge import shortened, unfenced
 from pytest_kbench.providers.wires.shapes import MALFORMED, Json, chat_call, given
@@ -138,6 +138,7 @@ class Episode:
             trial.add_trace([said("assistant", text)])
         if not any(event.type == "tool_call" for event in outcome.trace):
             trial.add_trace(_called("tool_call", "agent", call) for call in calls)
+        trial.add_trace(undelivered(outcome))
         return _message(text, calls)
 
     def _solve(self) -> Outcome:
@@ -193,8 +194,12 @@ class Episode:
                 )
 
     def _cut_short(self, ended_by: str, reason: str) -> Verdict:
-        details = {"reward": 0.0, "steps": self._steps, "endedBy": ended_by}
+        details = {"reward": 0.0, "steps": self._steps, "endedBy": ended_by, **self._expected()}
         return Verdict(passed=False, reason=reason, failure_kind=ended_by, details=details)
+
+    def _expected(self) -> Json:
+        own = (action for action in self._criteria.get("actions") or () if action["requestor"] != "user")
+        return {"expectedActions": [{"name": one["name"], "kwargs": one["arguments"]} for one in own]}
 
     def _graded(self, info: Json) -> Verdict:
         parts = dict(info["reward_breakdown"] or {})
@@ -207,7 +212,8 @@ class Episode:
             reason="\n".join(f"{check.check}: {check.detail}" for check in failed),
             failure_kind=_FAILURE_KINDS[failed[0].check] if failed else None,
             checks=checks,
-            details={"reward": info["reward"], "rewardParts": parts, "steps": self._steps, "endedBy": "user"},
+            details={"reward": info["reward"], "rewardParts": parts, "steps": self._steps, "endedBy": "user"}
+            | (self._expected() if failed else {}),
         )
 
 

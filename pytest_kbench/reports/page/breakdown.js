@@ -5,14 +5,15 @@ const PER_TRIAL = [
   ["costUsd", "Cost", dollars], ["agentMs", "Agent time", time], ["elapsedMs", "Whole trial", time],
 ];
 
-const narrowing = (text, changes) => h("button.link", { type: "button", onclick: () => narrow(changes) }, text);
+const narrowing = (text, run, changes) =>
+  button(".link", () => narrow({ ...changes, run: runs.length > 1 && run.letter }), text, { "data-run": run.letter });
 const meter = (share, kind) => h(`.meter.${kind}`, h("i", { style: `width:${100 * share}%` }));
 
 function causesCard(run) {
   const causes = run.summary.failures;
   return causes.length > 0 && card("Failure causes", table(null, causes.map(({ status, kind, count }) => {
     const cause = [status, kind].filter(Boolean).join(" · ");
-    return [narrowing(cause, { cause, run: run.letter }), meter(count / causes[0].count, outcomeOf(status, run)), whole(count)];
+    return [narrowing(cause, run, { cause }), meter(count / causes[0].count, outcomeOf(status, run)), whole(count)];
   })));
 }
 
@@ -46,7 +47,7 @@ const groupCards = (run) => Object.entries(run.rated ? run.summary.groups : {})
   .map(([label, groups]) => card(`By ${label}`, table(null, Object.entries(groups)
     .sort((a, b) => b[1].scored - a[1].scored)
     .map(([name, group]) => [
-      narrowing(name, { group: `${label}: ${name}` }), intervalBar(group.passRate, group.interval),
+      narrowing(name, run, { group: `${label}: ${name}` }), intervalBar(group.passRate, group.interval),
       percent(group.passRate), h("span.quiet", `${group.passed}/${group.scored}`),
     ]))));
 
@@ -55,16 +56,11 @@ function damageCard(run) {
   return files.length > 0 && card("Files that cannot be read", pairs(files));
 }
 
-function breakdown() {
-  const cards = h("div");
-  const show = (run) => {
-    cards.className = `cards run-${run.index % 6}`;
-    put(cards, damageCard(run), causesCard(run), groupCards(run), attemptsCard(run), usageCard(run), toolsCard(run));
-  };
-  show(runs.at(-1));
+function breakdown(state) {
+  const run = runs.find((each) => each.letter === state.figures) ?? runs.at(-1);
   return h("aside.breakdown", { "aria-label": "Figures of one run" },
     runs.length > 1 && h("label.field", "Figures of",
-      h("select", { onchange: (event) => show(runs[event.target.selectedIndex]) },
-        runs.map((run) => h("option", { selected: run === runs.at(-1) }, `${run.letter} · ${run.name}`)))),
-    cards);
+      choice("figures", "Figures of", runs.map((each) => [each === runs.at(-1) ? "" : each.letter, `${each.letter} · ${each.name}`]))),
+    h(`.cards.run-${run.index % 6}`, damageCard(run), viewer?.agreementCard(run), causesCard(run), groupCards(run),
+      attemptsCard(run), usageCard(run), toolsCard(run)));
 }

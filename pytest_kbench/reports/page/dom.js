@@ -21,8 +21,28 @@ function h(selector, ...rest) {
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const put = (element, ...children) => (element.replaceChildren(), fill(element, null, children));
+const CONTAINERS = "div, section, aside, article, nav, table, thead, tbody, tr, ul, li";
+
+/** As `put`, but what is drawn as before stays, with its focus, selection and scrolling. */
+function renew(element, ...children) {
+  const fresh = [...fill(document.createDocumentFragment(), null, children).childNodes], old = [...element.childNodes];
+  for (const [index, node] of fresh.entries()) {
+    const nested = node.matches?.(CONTAINERS), drawn = (nested ? node.cloneNode() : node).outerHTML ?? node.data;
+    const kept = old[index]?.drawn === drawn ? old[index] : Object.assign(node, { drawn });
+    if (nested) renew(kept, [...node.childNodes]);
+    if (kept !== node) continue;
+    if (old[index]?.open && old[index].id === node.id) node.open = true;
+    if (old[index]) old[index].replaceWith(node);
+    else element.append(node);
+  }
+  for (const node of old.slice(fresh.length)) node.remove();
+  return element;
+}
+
 const byId = (id) => document.getElementById(id);
+const press = (id) => () => byId(id)?.click();
 const card = (title, ...children) => h("section.card", h("h2", title), children);
+const button = (selector, onclick, text, attributes) => h(`button${selector}`, { type: "button", onclick, ...attributes }, text);
 const quiet = (...children) => h("p.quiet", children);
 const pairs = (rows) => h("dl.facts", rows.filter((row) => row[1] != null && row[1] !== false)
   .map(([name, value]) => h("div", h("dt", name), h("dd", value))));
@@ -41,6 +61,8 @@ const whole = (number) => wholeNumbers.format(number);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const dollars = (amount) =>
   amount > 0 && amount < 0.0001 ? "<$0.0001" : `$${amount.toFixed(amount > 0 && amount < 0.1 ? 4 : 2)}`;
+const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const figure = (number) => (Math.abs(number) < 100 ? threeDigits : wholeNumbers).format(number);
 const known = (value, shown) => (Number.isFinite(value) ? shown(value) : null);
 
 function time(ms) {
@@ -55,13 +77,6 @@ function time(ms) {
 const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2) ?? "")
   .replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "")
   .replace(/[\x00-\x08\x0e-\x1f\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
-
-/** `text` with each occurrence of the lower-case `query` marked. */
-function marked(text, query) {
-  if (!query) return text;
-  const pattern = new RegExp(`(${query.replace(/[^\w]/g, "\\$&")})`, "i");
-  return text.split(pattern).map((part, i) => (i % 2 ? h("mark", part) : part));
-}
 
 /** An estimate and its interval, on a track from `from` to `to`. */
 function intervalBar(value, [low, high], { from = 0, to = 1, tick, label } = {}) {

@@ -1,25 +1,105 @@
 // Which view is shown, the keys and the theme.
 
-const pageTitle = document.title;
-let left = null; // the trial last open, and how far the overview was scrolled before it
-
-function render() {
-  const state = view(), instance = instances.get(state.instance);
-  if (instance) left = { instance: instance.id, key: state.trial, scrolled: left?.scrolled ?? scrollY };
-  byId("overview").hidden = Boolean(instance);
-  byId("trial").hidden = !instance;
-  document.title = instance ? `${instance.id} · ${pageTitle}` : pageTitle;
-  if (instance) return drawTrial(instance, state);
-  put(byId("trial"));
-  const place = left ? shownInstances(state).findIndex((each) => each.id === left.instance) : -1;
-  drawGrid(state, Math.max(ROWS_AT_ONCE, place + 50));
-  if (state.instance) byId("shown").textContent = `This report has no instance ${state.instance}`;
-  if (left) {
-    scrollTo(0, left.scrolled);
-    const cells = [...(byId("grid").tBodies[0].rows[place]?.querySelectorAll("a") ?? [])];
-    focusCell(cells.find((cell) => cell.dataset.key === left.key) ?? cells[0]);
-    left = null;
+/** A browser may refuse storage to a local file. */
+function remembered(storage, name, value) {
+  try {
+    if (value) window[storage].setItem(name, value);
+    return window[storage].getItem(name);
+  } catch {
+    return value;
   }
+}
+
+// How far each view was scrolled, and what was unfolded in it, for Back and Reload.
+const PLACES = `kbench-places ${location.pathname}`;
+const places = new Map(JSON.parse(remembered("sessionStorage", PLACES) ?? "[]"));
+let placeShown = null;
+const placeName = (state) => JSON.stringify(Object.entries({ ...state, runs: report?.address }).sort());
+
+function notePlace() {
+  const unfolded = [...document.querySelectorAll("details[open]")].map(({ id }) => id);
+  places.delete(placeShown);
+  if (placeShown) places.set(placeShown, { scrolled: scrollY, unfolded });
+}
+
+function returnToPlace({ scrolled, unfolded }) {
+  for (const details of document.querySelectorAll("details")) {
+    details.open = unfolded.includes(details.id);
+    if (details.open) details.dispatchEvent(new Event("toggle")); // draws it now
+  }
+  scrollTo(0, scrolled);
+}
+
+let opened = null; // the trials on show, loaded
+let route = null; // the list that they were opened from, which a new label or result must not reorder
+let leastRows = 0;
+let renders = 0;
+
+/** The instance and the trials that the address names, if the report has them all. */
+function named(state) {
+  for (const instance of instances.filter(({ id }) => id === state.instance)) {
+    const find = (key) => instance.trials.find((trial) => trial.key === key);
+    const chosen = [state.trial ? find(state.trial) : telling(instance, state), ...(state.beside ? [find(state.beside)] : [])];
+    if (chosen.every(Boolean)) return { instance, chosen };
+  }
+  return {};
+}
+
+function show(id, title, ...children) {
+  const focused = document.activeElement.id, state = view();
+  for (const main of document.querySelectorAll("main")) if ((main.hidden = main.id !== id)) put(main);
+  renew(byId(id), children);
+  document.title = `${title} · kbench`;
+  for (const control of document.querySelectorAll("[data-view]")) {
+    const value = state[control.id] ?? "";
+    if (control.type === "checkbox") control.checked = Boolean(value);
+    else if (control.value !== value) control.value = value;
+  }
+  if (focused && document.activeElement === document.body) byId(focused)?.focus({ preventScroll: true });
+}
+
+function showOverview(state) {
+  const place = opened ? shownInstances(state).findIndex(({ key }) => key === opened.instance.key) : -1;
+  leastRows = Math.max(leastRows, place + 50);
+  const unknown = state.instance && `This report has no ${[state.trial, state.beside].filter(Boolean).join(" and ") || "trial"} of ${plain(state.instance)}.`;
+  show("overview", report.title, h(".cards.single", unknown && h("p.note", { role: "alert" }, unknown), viewer && h(".cards.single", { id: "progress" }, viewer.progress()), headline()),
+    h(".columns", gridCard(state, leastRows), breakdown(state)));
+  if (!byId("grid").querySelector("a[tabindex='0']")) byId("grid").querySelector("a")?.setAttribute("tabindex", 0);
+  const cells = [...(byId("grid").tBodies[0].rows[place]?.querySelectorAll("a") ?? [])];
+  return cells.find((cell) => cell.dataset.key === opened.read[0].trial.key) ?? cells[0];
+}
+
+/** Draws the view that the address names. `arriving` is for a new address, as against news in the same view. */
+async function render(arriving = false) {
+  const state = view(), turn = ++renders, own = viewer?.ownPage(state), { instance, chosen } = own ? {} : named(state);
+  const names = chosen?.map((trial) => trial.identity).join(), isNew = names !== opened?.names;
+  let cell;
+  if (own) show("other", ...own);
+  else if (!instance) cell = showOverview(state);
+  else {
+    const read = isNew || chosen.some((trial) => trial.outcome === "running") ? await loadTrials(chosen) : opened.read;
+    if (turn !== renders) return arriving && render(true);
+    if (!route || inTraces.busy || route.partial) route = Object.assign(shownInstances(state).map(({ key }) => key), { partial: inTraces.busy });
+    if (isNew) put(byId("trial"));
+    opened = { instance, names, read: read.map((each, side) => ({ ...each, trial: chosen[side] })) };
+    const following = !isNew && chosen[0].outcome === "running" && scrollY + innerHeight > document.body.scrollHeight - 40;
+    show("trial", `${instance.id} · ${report.title}`, trialPage(instance, opened.read, route, state));
+    if (isNew && arriving) showStart();
+    if (following) scrollTo(0, document.body.scrollHeight);
+  }
+  document.querySelector("h1").textContent = own?.[0] ?? report.title;
+  placeShown = placeName(state);
+  if (arriving && places.has(placeShown)) returnToPlace(places.get(placeShown));
+  else if (arriving && !instance) scrollTo(0, 0);
+  if (!instance) opened = route = null;
+  focusCell(cell);
+}
+
+async function arrive() {
+  notePlace();
+  placeShown = null;
+  await viewer?.sync();
+  render(true);
 }
 
 function setTheme(theme) {
@@ -27,17 +107,6 @@ function setTheme(theme) {
   byId("theme").textContent = theme === "dark" ? "Light" : "Dark";
 }
 
-/** A browser may refuse storage to a local file. */
-function remembered(theme) {
-  try {
-    if (theme) localStorage.setItem("kbench-theme", theme);
-    return localStorage.getItem("kbench-theme");
-  } catch {
-    return theme;
-  }
-}
-
-const press = (id) => () => byId(id)?.click();
 const KEYS = {
   both: { t: press("theme"), "?": press("keys-button") },
   overview: { "/": () => byId("q").focus(), j: () => moveInGrid(1, 0), k: () => moveInGrid(-1, 0) },
@@ -46,29 +115,30 @@ const KEYS = {
     ArrowRight: () => moveInGrid(0, 1), ArrowLeft: () => moveInGrid(0, -1),
   },
   trial: {
-    "/": () => document.querySelector(".find")?.focus(), j: press("next"), k: press("previous"), c: press("beside"),
-    e: () => toggleSteps(byId("trial")), Escape: press("back"),
+    "/": () => (byId("find0") ?? byId("find1"))?.focus(), j: press("next"), k: press("previous"), c: press("beside"),
+    e: () => toggleSteps(byId("trial")), Escape: press("back"), ...viewer?.keys,
   },
 };
 
 function actionOf({ key, target }) {
   if (target.id === "q" && ["Enter", "ArrowDown"].includes(key)) return () => moveInGrid(0, 0);
-  if (target.matches("input[type=search], select")) return key === "Escape" && (() => target.blur());
-  const here = byId("trial").hidden ? { ...KEYS.overview, ...(target.closest("#grid") && KEYS.grid) } : KEYS.trial;
-  return KEYS.both[key] ?? here[key];
+  if (target.matches("input:not([type=checkbox]), select")) return key === "Escape" && (() => target.blur());
+  const here = { overview: { ...KEYS.overview, ...(target.closest("#grid") && KEYS.grid) }, trial: KEYS.trial };
+  return KEYS.both[key] ?? here[document.querySelector("main:not([hidden])").id]?.[key];
 }
 
 document.addEventListener("keydown", (event) => {
-  const action = !(event.ctrlKey || event.metaKey || event.altKey || byId("keys").open) && actionOf(event);
+  const action = !(event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) && actionOf(event);
   if (!action) return;
   event.preventDefault();
   action();
 });
-byId("theme").onclick = () => setTheme(remembered(document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
+byId("theme").onclick = () => setTheme(remembered("localStorage", "kbench-theme", document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
 byId("keys-button").onclick = () => byId("keys").showModal();
-addEventListener("hashchange", render);
+addEventListener("hashchange", arrive);
+addEventListener("pagehide", () => (notePlace(), remembered("sessionStorage", PLACES, JSON.stringify([...places].slice(-50)))));
 history.scrollRestoration = "manual";
 
-setTheme(remembered() ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
-put(byId("overview"), headline(), h(".columns", gridCard(), breakdown()));
-render();
+setTheme(remembered("localStorage", "kbench-theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
+if (!viewer) adopt(parse(byId("report").textContent));
+arrive().then(viewer?.watch);

@@ -1,0 +1,1 @@
+"""`kbench view`: the report page, served on loopback."""
