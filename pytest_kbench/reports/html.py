@@ -115,6 +115,8 @@ def for_page(report: dict[str, Any], runs: Sequence[RunDirectory]) -> dict[str, 
     for comparison in report["comparisons"]:
         comparison["lines"] = overview.comparison_lines(comparison)
         comparison["word"] = overview.verdict_words(comparison)
+    for comparison in (report.get("gate") or {}).get("comparisons", ()):
+        comparison["lines"] = overview.comparison_lines(comparison)
     return report
 
 

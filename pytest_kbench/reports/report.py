@@ -35,17 +35,18 @@ def build_report(
     gate: Gate | None = None,
 ) -> dict[str, Any]:
     """Reads each result once, and shows it to `visit` in the order of the report's trials."""
-    return report_of([read_run(run, audit=audit, visit=visit) for run in runs], gate)
+    read = [read_run(run, audit=audit, visit=visit) for run in runs]
+    report = report_of(read)
+    cards, names = [card for card, _ in read], [entry["name"] for entry in report["runs"]]
+    return report | {"gate": _verdict(gate, runs, cards, names) if gate else None}
 
 
-def report_of(read: Sequence[tuple[Scorecard, dict[str, Any]]], gate: Gate | None = None) -> dict[str, Any]:
+def report_of(read: Sequence[tuple[Scorecard, dict[str, Any]]]) -> dict[str, Any]:
     names = overview.run_names([card.info for card, _ in read])
-    cards = [card for card, _ in read]
     return {
         "reportVersion": REPORT_VERSION,
         "runs": [{"name": name, **entry} for name, (_, entry) in zip(names, read, strict=True)],
-        "comparisons": compare_with_first(cards, names),
-        "gate": _verdict(gate, runs, cards, names) if gate else None,
+        "comparisons": compare_with_first([card for card, _ in read], names),
     }
 
 

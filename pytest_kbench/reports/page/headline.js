@@ -96,10 +96,22 @@ function comparisonCard(comparison, index) {
       comparison.warnings.map((warning) => h("li.alarm", `Warning: ${warning}`))));
 }
 
+function gateCard({ answer, findings, comparisons }) {
+  const broke = (comparison) => comparison.broken.slice(0, 50).map(({ instanceId }) => {
+    const trial = runNamed(comparison.after).trials.find((each) => each.instanceId === instanceId && each.outcome === "fail");
+    return [" ", h("a.linked", { href: trialLink(trial) }, plain(instanceId))];
+  });
+  return h("section.card", { "aria-label": "Gate" },
+    h("h2", h(`span.pill.${{ passed: "pass", failed: "fail" }[answer] ?? "error"}`, `Gate ${answer}`)),
+    h("ul.lines", findings.map((line) => h("li", plain(line))), comparisons.map((comparison) => [
+      h("li", h("b", `${comparison.after} against the baseline`)), comparison.lines.map((line) => h("li", line)),
+      comparison.broken?.length > 0 && h("li", `${whole(comparison.broken.length)} broken:`, broke(comparison))])));
+}
+
 function headline() {
   const families = [...new Set(runs.map((run) => run.family))].map((family) => runs.filter((run) => run.family === family));
   const plots = families.map(scatter).filter(Boolean);
-  return h(".cards.single",
+  return h(".cards.single", report.gate && gateCard(report.gate),
     caveats([...noteLines(runs, "notes"), ...noteLines(runs, "flagNotes", "Flagged: "),
       ...(isMixed() ? [h("li", "runs of different instances are not compared with each other")] : [])]),
     h(".headline", h("section.card.scores", { "aria-label": "Scores" }, runs.map(scoreRow)), plots.length > 0 && h(".cards.single", plots)),
