@@ -110,7 +110,6 @@ def for_page(report: dict[str, Any], runs: Sequence[RunDirectory]) -> dict[str, 
         entry["score"] = figures.score(summary)
         entry["rated"] = figures.has_pass_rate(summary)
         entry["cost"] = figures.run_cost(summary)
-        entry["notes"] += [f"gate {line}" for line in report["gate"]["findings"]] if report["gate"] else []
         entry["flagNotes"] = overview.flag_notes(summary)
     for comparison in report["comparisons"]:
         comparison["lines"] = overview.comparison_lines(comparison)

@@ -31,9 +31,15 @@ def live_file(run_dir: Path, instance_id: str, attempt: int) -> Path:
 @contextlib.contextmanager
 def watchable(run_dir: Path) -> Iterator[None]:
     """It has its own lock: a viewer that tried the run's could turn a resume away."""
+    owner = os.getpid()
+
+    def clear() -> None:
+        if os.getpid() == owner:  # a fork lets go of its parent's locks, and must do no more
+            shutil.rmtree(run_dir / "live", ignore_errors=True)
+
     with contextlib.ExitStack() as stack:
-        shutil.rmtree(run_dir / "live", ignore_errors=True)
-        stack.callback(shutil.rmtree, run_dir / "live", ignore_errors=True)
+        clear()
+        stack.callback(clear)
         with contextlib.suppress(OSError):
             stack.enter_context(locked(run_dir / _LOCK))
         yield

@@ -126,6 +126,8 @@ class Viewer:
             return refuse(400, str(error))
         except OSError as error:
             return refuse(500, f"{error.filename}: {error.strerror}.")
+        except Exception as error:  # such as a stored figure of another type: the page must not just stall
+            return refuse(500, f"cannot show this: {type(error).__name__}: {error}")
         return reply(200, "application/json", answer.encode())
 
     def _report(self, question: _Question) -> object:

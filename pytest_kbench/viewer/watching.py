@@ -191,7 +191,7 @@ class WatchedRun:
         """For the history."""
         info, going = self.directory.info, self.since is not None
         if going:
-            summary = self.read()[1]["summary"]
+            summary, self._stored = self.read()[1]["summary"], None
         else:
             summary = self._stored = self._stored or read_summary(self.directory)
         cost, rated = summary["perTrial"]["costUsd"], figures.has_pass_rate(summary) and summary["interval"]

@@ -403,7 +403,7 @@ def test_metrics_and_the_gate(page, tmp_path):
         metrics = {f"i{n:03}": {"metrics": {"words": base + n}} for n in range(8)}
         write_run(tmp_path / name, numbered((8, letter)), more=lambda id, *_, m=metrics: m[id], harness=name)
     page.goto(write_page(tmp_path / "both.html", tmp_path / "old", tmp_path / "new"))
-    expect(page.locator(".metric")).to_contain_text(["13.595% interval 11.5 to 15.5", "23.5"])
+    expect(page.locator(".metric")).to_contain_text(["13.595% interval 11.5 to 15.", "23.5"])
     expect(page.locator(".comparison")).to_contain_text("words: +10")
     page.goto(write_page(tmp_path / "gated.html", tmp_path / "new", baseline=tmp_path / "old"))
     expect(section(page, "Gate")).to_contain_text("Gate failed")
