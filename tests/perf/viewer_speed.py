@@ -39,11 +39,11 @@ def write_runs(folder):
         number = int(name[1:])
         usage = {"inputTokens": 90_000 + number, "outputTokens": 2100, "costUsd": 0.1 + number % 17 / 100}
         return {
-            "usage": usage, "patch": PATCH, "metrics": {"clarity": number % 5 / 4},
-
-                "labels": {"repo": f"repo{number % 12}"},
-                "events": trace_events(30) if number == 77 else None
-            ,
+            "usage": usage,
+            "patch": PATCH,
+            "metrics": {"clarity": number % 5 / 4},
+            "labels": {"repo": f"repo{number % 12}"},
+            "events": trace_events(30) if number == 77 else None,
             "reason": None if letter == "P" else "2 of 2 FAIL_TO_PASS tests did not pass",
         }
 
@@ -96,7 +96,8 @@ def shows(page, selector, text):
     """Looks at each frame: a locator would wait up to half a second between looks."""
     page.evaluate(
         """([selector, text]) => new Promise(function look(resolve) {
-            document.querySelector(selector)?.textContent.includes(text) ? resolve() : requestAnimationFrame(() => look(resolve));
+            if (document.querySelector(selector)?.textContent.includes(text)) resolve();
+            else requestAnimationFrame(() => look(resolve));
         })""",
         [selector, text],
     )

@@ -3,7 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_kbench.benchmarks.tau.episode import RESPOND, STEP_TIMEOUT_S, STOP, AgentFault, said, traced_ids, undelivered
+from pytest_kbench.benchmarks.tau.episode import (
+    RESPOND,
+    STEP_TIMEOUT_S,
+    STOP,
+    AgentFault,
+    said,
+    traced_ids,
+    undelivered,
+)
 from pytest_kbench.benchmarks.tau.official import HelperModel, JsonChild, sendable
 from pytest_kbench.checks.judge import shortened, unfenced
 from pytest_kbench.providers.wires.shapes import MALFORMED, Json, chat_call, given
