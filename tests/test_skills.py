@@ -74,7 +74,10 @@ def test_the_yaml_and_the_checks_in_the_skills_are_valid(project):
         project.write(f"evals/scenarios/{number}.yaml", block)
     project.write("evals/scenarios/tickets.csv", "ticket,priority\nAll is down.,P1\n")
     idle = project.kbench("eval", "--", "--kbench-harness=nop", "--kbench-run-dir=run")
-    assert (idle.code, project.statuses()) == (1, {"refund-too-late": "unresolved", "triage-1": "unresolved"})
+    assert (idle.code, project.statuses()) == (
+        1,
+        dict.fromkeys(["refund-too-late", "triage-1", "refund-chat"], "unresolved"),
+    )
 
     table = (REPOSITORY / "skills/write-scenarios/SKILL.md").read_text()
     named = set()
