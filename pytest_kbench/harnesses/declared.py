@@ -249,13 +249,13 @@ class DeclaredAgent(Harness):
                 env[name] = _as_text(_expanded(value, env))
         for name, value in declared.files.items():
             sandbox.put(_as_text(_expanded(value, env)).encode(), f"{home}/{name}")
-        if declared.files or task.skills_dir:
-            script = 'chmod -R a+rwX "$1"'  # for a task's other user
-            if task.skills_dir:
-                script = f'mkdir -p "$2" && cp -RL "$3/." "$2" && {script}'
-            argv = ["sh", "-c", script, "sh", home, f"{home}/{declared.skills}", task.skills_dir or ""]
-            if (done := sandbox.exec(Command(argv, 120, user="0"))).exit_code:
-                raise TrialError(f"cannot prepare {home}: {tail(done.stderr)}", kind="sandbox_copy")
+        if declared.files:  # for a task's other user
+            sandbox.exec(Command(["chmod", "-R", "a+rwX", home], 60, user="0"))
+        if task.skills_dir:
+            copy = ["sh", "-c", 'mkdir -p "$2" && cp -RL "$1/." "$2"', "sh", task.skills_dir]
+            done = sandbox.exec(Command([*copy, f"{home}/{declared.skills}"], 120, user=task.user))
+            if done.exit_code:
+                raise TrialError(f"cannot copy the task's skills: {tail(done.stderr)}", kind="sandbox_copy")
         return env
 
     def _api_variables(self, provider: Provider) -> Mapping[str, JsonValue]:

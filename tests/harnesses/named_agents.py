@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pytest_kbench.providers.scripted import Call, Fault, ScriptedModel, Shell
-from tests.support.agent_clis import files_holding
+from tests.support.agent_clis import files_holding, rows_for_a_bare_image
 from tests.support.outside import TOOLS
 from tests.support.toy import toy_project
 
@@ -52,6 +52,7 @@ def test_solves_a_sample(project, name, sandbox, model, request):
     if sandbox == "podman":
         project.env |= engine.env
         options += [
+            rows_for_a_bare_image(project, INSTANCE),
             f"--kbench-option=container.image={engine.bare}",
             f"--kbench-option=setup.image={DEFAULT_IMAGE}",
         ]
@@ -66,6 +67,13 @@ def test_solves_a_sample(project, name, sandbox, model, request):
     }.items() <= billed.items()
     seen = "\n".join(request.text for request in server.requests)
     assert "found: ." in seen if sandbox == "podman" else "/kbench-agent/setup/bin" not in seen
+
+
+def test_opencode_can_search_with_no_network(project, bwrap):
+    options = ["--kbench-benchmark=swe", f"--kbench-instance={INSTANCE}", bwrap]
+    with ScriptedModel(script("opencode", Call("grep", {"pattern": "lstrip"}))) as server:
+        run(project, "opencode", server, *options)
+    assert "textkit/slug.py" in server.requests[-1].text
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -67,7 +67,8 @@ def test_one_install_serves_every_trial_and_the_next_run(project, installs, sand
     """
     project.write("agent/runner.sh", script + ANSWER)
     env = {"OPENAI_API_KEY": "sk-not-for-set-up", "OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
-    many = ["-n2", "--kbench-attempts=4", "--kbench-env=MINE=only-for-trials"]
+    attempts = 20 if sandbox == "bwrap" else 2
+    many = ["-n2", f"--kbench-attempts={attempts}", "--kbench-env=MINE=only-for-trials"]
 
     first = project.pytest(*options, *many, "--kbench-run-dir=run", env=env)
     second = project.pytest(*options, "--kbench-run-dir=again", env=env)
@@ -75,7 +76,7 @@ def test_one_install_serves_every_trial_and_the_next_run(project, installs, sand
     assert (first.text.count("setting up agent"), second.text.count("setting up")) == (1, 0)
     [install] = installs()
     said = [result.get("finalText") for run in ("run", "again") for result in project.results(run).values()]
-    assert said == [f"python\nnode\n{(install / 'stamp').read_text().strip()}"] * 5
+    assert said == [f"python\nnode\n{(install / 'stamp').read_text().strip()}"] * (attempts + 1)
     variables = (install / "variables").read_text()
     assert "SETUP_DIR=" in variables and "OPENAI" not in variables and "only-for-trials" not in variables
 

@@ -3,7 +3,7 @@
 import json
 import os
 
-from tests.support.outside import TOOLS, unavailable
+from tests.support.outside import REPOSITORY, TOOLS, unavailable
 from tests.support.project import BIN, ONLY_OUR_PLUGINS
 
 CLI_BIN = TOOLS / "agent-clis" / "bin"
@@ -27,6 +27,16 @@ def use_real_clis(project):
         "COLUMNS": "160",
     }
     return home
+
+
+def rows_for_a_bare_image(project, instance):
+    """The sample's own tests need a Python, so the grader borrows the one that kbench mounts off PATH."""
+    samples = REPOSITORY / "benchmarks/swe"
+    rows = map(json.loads, (samples / "rows.jsonl").read_text().splitlines())
+    row = next(row for row in rows if row["instance_id"] == instance)
+    row["test_command"] = row["test_command"].replace("python3", "/.kbench/runtimes/python3-*/bin/python3")
+    project.write("rows.jsonl", json.dumps(row | {"repo_path": str(samples / row["repo_path"])}))
+    return "--kbench-dataset=rows.jsonl"
 
 
 def by_instruction(scripts):

@@ -10,8 +10,15 @@ from pathlib import Path
 import pytest
 
 from pytest_kbench.providers.scripted import Fault, ScriptedModel, Shell
-from tests.support.agent_clis import MODELS, by_instruction, files_holding, kbench_run, use_real_clis
-from tests.support.outside import REPOSITORY, shared_data
+from tests.support.agent_clis import (
+    MODELS,
+    by_instruction,
+    files_holding,
+    kbench_run,
+    rows_for_a_bare_image,
+    use_real_clis,
+)
+from tests.support.outside import shared_data
 from tests.support.toy import toy_project
 
 INSTANCE = "sample__textkit-1"
@@ -188,16 +195,7 @@ def test_in_place_it_inherits_settings_but_the_key_wins(project, harness, home):
 
 @pytest.mark.parametrize("harness", MODELS)
 def test_solves_a_sample_in_an_image_without_node_or_python(project, harness, podman):
-    samples = REPOSITORY / "benchmarks/swe"
-    row = next(
-        row
-        for row in map(json.loads, (samples / "rows.jsonl").read_text().splitlines())
-        if row["instance_id"] == INSTANCE
-    )
-    # The sample's own tests need a Python, so the grader borrows the one that kbench mounts off PATH.
-    row["test_command"] = row["test_command"].replace("python3", "/.kbench/runtimes/python3-*/bin/python3")
-    project.write("rows.jsonl", json.dumps(row | {"repo_path": str(samples / row["repo_path"])}))
-    options = ["--kbench-dataset=rows.jsonl", "--kbench-sandbox=podman", "--kbench-network=model"]
+    options = [rows_for_a_bare_image(project, INSTANCE), "--kbench-sandbox=podman", "--kbench-network=model"]
     options.append(f"--kbench-option=container.image={podman.bare}")
     look = Shell("command -v node python python3 || echo NEITHER$?; touch /kbench-agent/fetched/x")
     with ScriptedModel([look, FIX, "Fixed."]) as server:
