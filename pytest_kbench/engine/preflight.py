@@ -86,7 +86,7 @@ class Preflight:
         harness = engine.catalog.harness(run.harness) if run.harness and not engine.unready else None
         if isinstance(harness, SetsUp):
             for provider in self.sandboxes.get(run.folder, ()):
-                harness.set_up(SetupPlace(provider, engine.private_paths, say))
+                harness.set_up(SetupPlace(lambda: provider, engine.private_paths, say))  # noqa: B023
 
     def _repeatable(self, run: PlannedRun) -> bool:
         return run.key.benchmark == PYTHON or self._engine.catalog.benchmark(run.key.benchmark).repeatable

@@ -105,6 +105,11 @@ class RunningTrial:
             raise _unsupported(f"{self.harness.name} has no {self._mode} mode")
         if self._checked_late:
             self._check_late()
+        if isinstance(self.agent, SetsUp):
+            try:
+                self.agent.set_up(SetupPlace(self._chosen, self.private_paths))
+            except UsageError as error:
+                raise NotStarted(str(error)) from error
         connection = self._engine.models.connect(self, self.harness, self._key, self.attempt, self.run_dir)
         self.models = self._stack.enter_context(connection)
         self._live.begin(self.instance_id, self.attempt, self.started_at)
@@ -117,8 +122,6 @@ class RunningTrial:
             if key not in engine.checked_late:
                 engine.models.check(self.harness, self.model, self.isolation, ())
                 self.agent.probe(self.isolation)
-                if isinstance(self.agent, SetsUp):
-                    self.agent.set_up(SetupPlace(self._chosen(), self.private_paths))
                 engine.checked_late.add(key)
         except UsageError as error:
             raise NotStarted(str(error)) from error

@@ -71,16 +71,21 @@ class AgentFolder:
             self._copy = copy
         return self._copy
 
+    def identity(self, private_paths: Sequence[Path]) -> object:
+        """Equal for equal copies."""
+        return self.digest, self._shown(private_paths)
+
+    def _shown(self, private_paths: Sequence[Path]) -> list[str]:
+        inside = (path for path in private_paths if path.is_relative_to(self.path))
+        private = tuple(f"{path.relative_to(self.path)}/" for path in inside)
+        return [name for name in self._names if name == self._entry or not f"{name}/".startswith(private)]
+
     def _fill(self, copy: Path, private_paths: Sequence[Path]) -> None:
         if self.path in private_paths:
             raise TrialError(
                 f"{self.path} is both the agent and eval data or a run directory. Give the agent its own folder."
             )
-        inside = (path for path in private_paths if path.is_relative_to(self.path))
-        private = tuple(f"{path.relative_to(self.path)}/" for path in inside)
-        for name in self._names:
-            if name != self._entry and f"{name}/".startswith(private):
-                continue
+        for name in self._shown(private_paths):
             source, target = self.path / name, copy / name
             target.parent.mkdir(parents=True, exist_ok=True)
             if name.endswith("/"):

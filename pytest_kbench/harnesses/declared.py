@@ -30,6 +30,7 @@ from pytest_kbench.harnesses.agent_folder import AgentFolder
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.runner import run_script
 from pytest_kbench.harnesses.setup_phase import AgentSetup, ExactVersion
+from pytest_kbench.harnesses.task_tools import copy_skills
 from pytest_kbench.providers.access import Provider, WireName, known_providers, split_model
 from pytest_kbench.records.errors import TrialError, UsageError, field_problems
 from pytest_kbench.records.harness import (
@@ -45,7 +46,6 @@ from pytest_kbench.records.outcome import Outcome
 from pytest_kbench.records.sandbox import Command, Isolation
 from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.system.files import parse_toml
-from pytest_kbench.system.text import tail
 
 if TYPE_CHECKING:
     from pytest_kbench.harnesses.acp import AcpSession
@@ -178,12 +178,12 @@ class DeclaredAgent(Harness):
         return declared.version or f"sha256:{hashlib.sha256(repr(declared).encode()).hexdigest()[:16]}"
 
     def set_up(self, place: SetupPlace) -> None:
-        self._load_sdk()
+        if self._declared.acp:  # the SDK takes a second to load, which is not the agent's time
+            importlib.import_module("pytest_kbench.harnesses.acp")
         if self._setup:
             self._setup.ensure(place)
 
     def needs(self, isolation: Isolation) -> Needs:
-        self._load_sdk()
         needs = Needs(folders=(_HOME, "/output") if self._declared.run else (_HOME,))
         return self._setup.added_to(needs, isolation) if self._setup else needs
 
@@ -205,11 +205,6 @@ class DeclaredAgent(Harness):
             return None
         script = f"VERSION={declared.version or ''}; {declared.setup or ''}"
         return AgentSetup(name, script, self._settings, folder=folder)
-
-    def _load_sdk(self) -> None:
-        """It takes a second, which is neither the agent's time nor worth repeating in each fork."""
-        if self._declared.acp:
-            importlib.import_module("pytest_kbench.harnesses.acp")
 
     def _ask(self, task: Task, context: Context) -> Outcome:
         from pytest_kbench.harnesses.acp import AcpSession
@@ -251,11 +246,7 @@ class DeclaredAgent(Harness):
             sandbox.put(_as_text(_expanded(value, env)).encode(), f"{home}/{name}")
         if declared.files:  # for a task's other user
             sandbox.exec(Command(["chmod", "-R", "a+rwX", home], 60, user="0"))
-        if task.skills_dir:
-            copy = ["sh", "-c", 'mkdir -p "$2" && cp -RL "$1/." "$2"', "sh", task.skills_dir]
-            done = sandbox.exec(Command([*copy, f"{home}/{declared.skills}"], 120, user=task.user))
-            if done.exit_code:
-                raise TrialError(f"cannot copy the task's skills: {tail(done.stderr)}", kind="sandbox_copy")
+        copy_skills(task, context, f"{home}/{declared.skills}")
         return env
 
     def _api_variables(self, provider: Provider) -> Mapping[str, JsonValue]:

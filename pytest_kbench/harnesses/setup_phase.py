@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import glob
 import hashlib
 import importlib.util
@@ -13,6 +12,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +28,7 @@ from pytest_kbench.records.sandbox import (
     Mount,
     Runtime,
     Sandbox,
+    SandboxProvider,
     SandboxSpec,
 )
 from pytest_kbench.records.settings import Options, Settings
@@ -79,7 +80,7 @@ class AgentSetup:
         self._options = settings.options_for("setup", SetupOptions)
         with_node = re.search(r"\b(node|npm|npx)\b", script)
         self._runtimes: tuple[Runtime, ...] = ("python3", "node") if with_node else ("python3",)
-        self._install = functools.cache(self._install_folder)
+        self._installs: dict[Isolation, Path] = {}
 
     @classmethod
     def of_folder(cls, name: str, folder: AgentFolder, settings: Settings) -> "AgentSetup | None":
@@ -97,37 +98,38 @@ class AgentSetup:
         return cls(name, script, settings, folder=folder, hint=hint)
 
     def ensure(self, place: SetupPlace) -> None:
-        install = self._install(place.provider.isolation)
+        provider = place.provider()
+        if provider.isolation not in self._installs:
+            self._installs[provider.isolation] = self._install_folder(provider.isolation, place.private_paths)
+        install = self._installs[provider.isolation]
         ready, log = (install.with_name(f"{install.name}.{suffix}") for suffix in ("ready", "log"))
         if ready.exists() and install.exists():
             return
-        place.say(f"setting up {self._name} for {place.provider.name}, once. Its log: {log}")
+        place.say(f"setting up {self._name} for {provider.name}, once. Its log: {log}")
         try:
             with locked(install.with_name(f"{install.name}.lock")):
                 if not (ready.exists() and install.exists()):
                     ready.unlink(missing_ok=True)
-                    self._fill(install, log, place)
+                    self._fill(install, log, provider, place.private_paths)
                     ready.touch()
         except (TrialError, OSError) as error:
             raise UsageError(printable(f"the set-up of {self._name} failed: {error}{self._hint}")) from error
 
     def added_to(self, needs: Needs, isolation: Isolation) -> Needs:
-        install = self._install(isolation)
-        if not install.exists():
-            raise TrialError(
-                f"{self._name} is not set up: its folder or {cache_dir()} has changed since the run began",
-                kind="not_set_up",
-            )
         if isolation == "none":
             return needs
-        mounts = (*needs.mounts, Mount(install, _INSTALLED), *self._carried_runtimes(isolation))
+        mounts = (
+            *needs.mounts,
+            Mount(self._installs[isolation], _INSTALLED),
+            *self._carried_runtimes(isolation),
+        )
         runtimes = self._runtimes if isolation == "container" else ()
         return dataclasses.replace(needs, mounts=mounts, runtimes=(*needs.runtimes, *runtimes))
 
     def env(self, isolation: Isolation) -> dict[str, str]:
-        return {"SETUP_DIR": str(self._install(isolation)) if isolation == "none" else _INSTALLED}
+        return {"SETUP_DIR": str(self._installs[isolation]) if isolation == "none" else _INSTALLED}
 
-    def _install_folder(self, isolation: Isolation) -> Path:
+    def _install_folder(self, isolation: Isolation, private_paths: Sequence[Path]) -> Path:
         programs = [BASE_PYTHON, real_program("node") if "node" in self._runtimes else None]
         images = []
         if isolation in ("container", "remote"):
@@ -139,7 +141,7 @@ class AgentSetup:
                 given.node_image,
             ]
         identity = (
-            (self._script, self._folder and self._folder.digest, _wrapper()),
+            (self._script, self._folder and self._folder.identity(private_paths), _wrapper()),
             (isolation, sys.platform, platform.machine(), images),
             [(program, os.stat(program).st_mtime_ns) for program in programs if program],
         )
@@ -155,8 +157,10 @@ class AgentSetup:
             raise TrialError(f"a remote sandbox needs a Linux host with {' and '.join(self._runtimes)}.")
         return [Mount(copy, f"{MOUNTED_AT}/{copy.name}") for copy in copies]
 
-    def _fill(self, install: Path, log: Path, place: SetupPlace) -> None:
-        isolation = place.provider.isolation
+    def _fill(
+        self, install: Path, log: Path, provider: SandboxProvider, private_paths: Sequence[Path]
+    ) -> None:
+        isolation = provider.isolation
         shutil.rmtree(install, ignore_errors=True)
         env, lent = _index_access() if isolation == "container" else ({}, [])
         lent += [*_installers(isolation), *(carried := self._carried_runtimes(isolation))]
@@ -164,12 +168,12 @@ class AgentSetup:
             image=Image(name=self._options.image),
             env=env | self.env(isolation),
             mounts=tuple(lent),
-            hidden=tuple(place.private_paths),
+            hidden=tuple(private_paths),
         )
-        with contextlib.ExitStack() as on_failure, place.provider.start(spec) as sandbox:
+        with contextlib.ExitStack() as on_failure, provider.start(spec) as sandbox:
             on_failure.callback(shutil.rmtree, install, ignore_errors=True)
             with scratch_folder() as empty:
-                source = self._folder.copy(place.private_paths) if self._folder else empty
+                source = self._folder.copy(private_paths) if self._folder else empty
                 sandbox.put(source, f"{spec.env['SETUP_DIR']}/src")
             programs = [
                 f"{mount.target}/bin/{name}" for mount, name in zip(carried, self._runtimes, strict=False)

@@ -34,6 +34,13 @@ def skills_prompt(task: Task, context: Context) -> str:
     )
 
 
+def copy_skills(task: Task, context: Context, folder: str) -> None:
+    """For an agent that finds skills in a folder of its own."""
+    if task.skills_dir:
+        copy = ["sh", "-c", 'mkdir -p "$2" && cp -RL "$1"/. "$2"', "sh", task.skills_dir, folder]
+        context.sandbox.exec(Command(copy, _START_TIMEOUT_S, user=task.user, phase="agent"))
+
+
 class McpTools:
     """The servers are reached from the sandbox, as the agent and under its network policy. It must be closed."""
 

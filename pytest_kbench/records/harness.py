@@ -236,7 +236,8 @@ class SessionHarness(Harness, Protocol):
 class SetupPlace:
     """What the engine gives a set-up."""
 
-    provider: SandboxProvider
+    provider: Callable[[], SandboxProvider]
+    """Chosen only if there is something to install."""
     private_paths: Sequence[Path]
     say: Callable[[str], None] = lambda line: None
 
@@ -244,4 +245,4 @@ class SetupPlace:
 @runtime_checkable
 class SetsUp(Protocol):
     def set_up(self, place: SetupPlace) -> None:
-        """After `probe`, before any trial. A failure is a `UsageError`."""
+        """After `probe`, and again before each trial. A failure is a `UsageError`."""

@@ -72,7 +72,7 @@ FAILURE_KINDS = {
         "empty_reply", "judge_unreadable", "service_down", "service_error", "submission_limit_reached",
     ),
     "the harness": (
-        "acp_error", "acp_no_answer", "acp_protocol", "not_set_up",
+        "acp_error", "acp_no_answer", "acp_protocol",
         "adapter_runtime_error", "bad_return_value", "cannot_chat", "command_not_found", "harness_not_ready",
         "no_command", "no_model_access", "npm_install", "replay_divergence", "unrouted_call",
         "unsupported_capability", "unsupported_platform",

@@ -83,13 +83,16 @@ def test_one_install_serves_every_trial_and_the_next_run(project, installs, sand
 
 def test_a_changed_agent_is_set_up_again_and_eval_data_stays_out(project, installs):
     options = toy_project(project, ["a"])
+    project.write(".gitignore", "started.log")
     project.write("setup.sh", b"\xef\xbb\xbfls > listing\r\n")
     for run in ("one", "two"):
         project.write("runner.sh", f'cat "$SETUP_DIR/src/listing" # setup.sh made it, for {run}\n{ANSWER}')
+        if run == "one":  # it knows of no dataset, so its copy must not serve
+            assert project.kbench("harness", "setup", "--harness=.", "--sandbox=local").code == 0
         done = project.pytest(*options, "--kbench-harness=.", f"--kbench-run-dir={run}")
         listing = project.results(run)["a"]["finalText"].split()
         assert "runner.sh" in listing and "toy.json" not in listing, done
-    assert len(installs()) == 2
+    assert len(installs()) == 3
 
 
 @pytest.mark.parametrize("fault", ["fails", "hangs"])

@@ -17,6 +17,7 @@ from pytest_kbench.project.launch import in_project
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.records.harness import HarnessInfo, Mode, SetsUp, SetupPlace
 from pytest_kbench.reports.blocks import one_line
+from pytest_kbench.system.text import printable
 
 ADAPTER = "custom-adapter"
 NO_ADAPTER = f"{ADAPTER} needs --adapter PATH, a folder with {MANIFEST}."
@@ -195,14 +196,15 @@ def validate(name: str, benchmark: str) -> int:
 def setup(name: str, sandbox: str | None, options: tuple[str, ...]) -> None:
     """Install an agent now, as its first run would, so that the run needs no package index."""
 
+    def say(line: str) -> None:
+        print(printable(line), file=stderr, flush=True)
+
     def set_up(engine: Engine) -> str:
         made = engine.catalog.harness(name)
         provider = engine.placement.choose(sandbox or engine.settings.sandbox, "nothing", made.info, "task")
         version = made.probe(provider.isolation)
         if isinstance(made, SetsUp):
-            made.set_up(
-                SetupPlace(provider, engine.private_paths, lambda line: print(line, file=stderr, flush=True))
-            )
+            made.set_up(SetupPlace(lambda: provider, engine.private_paths, say))
         return " ".join(filter(None, (made.info.name, version, f"is ready for {provider.name}")))
 
     with open(os.dup(2), "w") as stderr:  # pytest will capture the usual one

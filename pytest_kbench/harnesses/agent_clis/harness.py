@@ -18,6 +18,7 @@ from pytest_kbench.harnesses.event_stream import ODD_SHAPE, Event, EventStream, 
 from pytest_kbench.harnesses.git_changes import GitChanges
 from pytest_kbench.harnesses.probe_report import ProbeReport
 from pytest_kbench.harnesses.setup_phase import ExactVersion
+from pytest_kbench.harnesses.task_tools import copy_skills
 from pytest_kbench.providers.access import PROVIDERS, find_upstream, missing_key, provider_variables
 from pytest_kbench.records.errors import TrialError, UsageError
 from pytest_kbench.records.harness import (
@@ -36,7 +37,6 @@ from pytest_kbench.records.settings import Options, Settings
 
 _HOME = "/kbench-agent/home"
 """The CLI's configuration and caches: outside the workspace, so never in the patch."""
-_COPY_SKILLS = 'mkdir -p "$2" && cp -RL "$1"/. "$2"'
 _STREAM_LIMIT = 64 * 2**20
 
 
@@ -189,9 +189,7 @@ class AgentCli(abc.ABC):
             if not inherited:  # the user's settings may hold secrets that we do not know
                 context.files.write(f"artifacts/{self.package.command}-home/{name}", content)
 
-        if task.skills_dir:
-            copy = ["sh", "-c", _COPY_SKILLS, "sh", task.skills_dir, f"{setup.home}/{self.skills_folder}"]
-            sandbox.exec(Command(copy, 60, user=task.user, phase="agent"))
+        copy_skills(task, context, f"{setup.home}/{self.skills_folder}")
 
         changes, stream = GitChanges(context), self.stream()
         self._keep_login_secret(setup, context)
