@@ -69,13 +69,15 @@ class Shop(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+        result["serverInfo"] = {"name": "shop", "version": "1"}
         if asked["method"] == "tools/list":
             result = {"tools": [{"name": "order", "inputSchema": {"type": "object"}}]}
         if asked["method"] == "tools/call":
             with open("/data/orders", "a") as orders:
                 print(asked["params"]["arguments"]["item"], file=orders)
             result = {"content": [{"type": "text", "text": "ordered"}]}
-        self.send_response(200)
+        self.send_response(200 if "id" in asked else 202)
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": asked.get("id"), "result": result}).encode())
 
