@@ -1,9 +1,11 @@
 """The judge: a model that grades what an agent did against a rubric."""
 
 import bisect
+import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -209,15 +211,27 @@ def ask_for_object(
             raise TrialError(message, status=status, kind=error.kind) from error
         return _parsed(replies[-1].text, read, role)
 
-    try:
-        found = ask(timeout_s)
-    except UnreadableVerdict as error:
-        messages += [
-            {"role": "assistant", "content": shortened(error.reply.strip(), 1000) or "(nothing)"},
-            {"role": "user", "content": _AGAIN.format(kind=_kind(role), problem=error.problem)},
-        ]
-        found = ask(deadline - CLOCK.now())
+    with _rejected_on_error(access):
+        try:
+            found = ask(timeout_s)
+        except UnreadableVerdict as error:
+            messages += [
+                {"role": "assistant", "content": shortened(error.reply.strip(), 1000) or "(nothing)"},
+                {"role": "user", "content": _AGAIN.format(kind=_kind(role), problem=error.problem)},
+            ]
+            found = ask(deadline - CLOCK.now())
     return found, Usage.total(reply.usage for reply in replies)
+
+
+@contextlib.contextmanager
+def _rejected_on_error(access: ModelAccess) -> Iterator[None]:
+    began = time.monotonic()
+    try:
+        yield
+    except TrialError:
+        if isinstance(access, UpstreamAccess) and access.reject_since:
+            access.reject_since(began)
+        raise
 
 
 def _kind(role: str) -> str:

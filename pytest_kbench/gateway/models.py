@@ -75,6 +75,8 @@ class TrialModels:
         self._file: RecordingFile | None = None
         self._recorder: RecordingWriter | None = None
         self._replayer: Replayer | None = None
+        self._rejected: dict[str, float] = {}
+        """By helper: since when its replies were of no use."""
         self._redactor = Redactor()
         self._lock = threading.Lock()
         self._agent_sandbox: Sandbox | None = None
@@ -128,7 +130,8 @@ class TrialModels:
         token = self._admit(f"{role} helper" if role == "agent" else role, {upstream.provider.name: upstream})
         is_old = bool(self._settings.replay and self._replayer and self._replayer.revision == 1)
         access = _through(self._gateway().url, token, upstream, name)
-        return dataclasses.replace(access, replays_first_revision=is_old)
+        reject = functools.partial(self._rejected.__setitem__, role)
+        return dataclasses.replace(access, replays_first_revision=is_old, reject_since=reject)
 
     @property
     def agent_s(self) -> float:
@@ -203,7 +206,12 @@ class TrialModels:
         self._gateway().dismiss(self._meter)
         self._meter.close()
         is_whole = not (self._unsettled or self._meter.provider_failed)
-        if self._recorder and is_whole and self._recording_has_changed():
+        if self._recorder and is_whole and self._replayer and self._rejected:
+            # An error earns another try, which the cache would answer with the same replies.
+            for role, since in self._rejected.items():
+                self._recorder.forget(role, since)
+            self._recorder.save(self._replayer.unreached())
+        elif self._recorder and is_whole and self._recording_has_changed():
             self._recorder.save()
         if self._replayer and self._settings.replay and not self._told:
             no_agent = self._harness.uses_model == "never"  # as when stored work is graded again

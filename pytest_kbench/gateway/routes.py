@@ -307,4 +307,4 @@ def refuse_damaged_cache(folder: Path) -> None:
         try:
             read_recording(file)
         except UsageError as error:
-            raise UsageError(f"--kbench-cache: {error}") from None
+            raise UsageError(f"--kbench-cache: {error} A cache needs a folder of its own.") from None

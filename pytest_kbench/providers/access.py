@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -248,6 +248,8 @@ class UpstreamAccess(ModelAccess):
     upstream: Upstream = field(repr=False)
     replays_first_revision: bool = False
     """The answers come from a recording that the first release made, so our prompts must be as they were."""
+    reject_since: Callable[[float], None] | None = field(default=None, repr=False, compare=False)
+    """Keeps the replies since that `time.monotonic()` out of the cache."""
 
 
 def provider_variables(settings: Settings, here: Path | None = None) -> Mapping[str, str]:

@@ -65,7 +65,8 @@ def _call_notes(run: RunInfo, summary: Summary) -> list[str]:
             else ""
         )
         notes.append(
-            f"{counted(cached, 'model call')} came from a recording and {summary['liveCalls']} live{saved}"
+            f"for the agent, {counted(cached, 'model call')} came from a recording and "
+            f"{summary['liveCalls']} live{saved}"
         )
     if summary["waitMs"] >= 1000:
         waited = figures.milliseconds(summary["waitMs"])

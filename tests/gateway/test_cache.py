@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from pytest_kbench import Fault
+from tests.support import chats
 from tests.support.gateway import endings, script_project
 
 AGENTS = """
@@ -63,6 +65,34 @@ def test_a_trial_goes_live_at_its_first_difference_and_loses_nothing(project, kb
     assert run("a y", OPENAI_API_KEY="sk-a-wrong-key") == (1, "", 0)
     assert run("a x") == (0, "", 2)
     assert project.pytest(*options, "--kbench-replay=cache", env={"SAYS": "a x"}).code == 0
+
+
+JUDGED_MIDWAY = """
+import os
+
+def test_it(kbench_harness, kbench_judge):
+    chat = kbench_harness.chat()
+    kbench_judge(chat.say("Hello."), "It is short.")
+    kbench_judge(chat, os.environ["CRITERIA"])
+    chat.say("A voucher, then.")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("useless", ["Fine by me.", Fault(400)])
+def test_a_judges_error_is_not_cached_and_costs_no_other_call(project, kbench_scripted_model, useless):
+    project.write("shop.py", chats.AGENT)
+    project.write("test_it.py", JUDGED_MIDWAY)
+
+    def run(criteria, script):
+        model = kbench_scripted_model(script)
+        options = ["--kbench-harness=shop:support", "--kbench-cache=cache", *chats.OPTIONS]
+        done = project.pytest(*options, env=model.env() | {"CRITERIA": criteria})
+        return done.code, [request.model for request in model.requests]
+
+    assert run("It is polite.", chats.script) == (0, ["m", "judge", "judge", "m"])
+    assert run("It is kind.", lambda request: useless)[0] == 1
+    assert run("It is kind.", chats.script) == (0, ["judge"])
 
 
 def test_a_damaged_file_stops_the_run_before_any_call(project, kbench_scripted_model):

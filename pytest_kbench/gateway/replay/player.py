@@ -87,6 +87,10 @@ class Replayer:
             self.divergence = self.divergence or divergence
             raise
 
+    def unreached(self) -> list[StoredCall]:
+        """The calls that the trial could still have matched."""
+        return [stored for stored in self._unused.values() if stored.role not in self.live_roles]
+
     def leftover(self) -> Divergence | None:
         """An agent that stops early has diverged too."""
         numbers = [number for number, stored in self._unused.items() if stored.role == AGENT]

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -238,10 +238,14 @@ class RecordingWriter:
         with self._lock:
             self._calls.append((call.began, stored))
 
-    def save(self) -> None:
+    def forget(self, role: str, since: float) -> None:
+        with self._lock:
+            self._calls = [(began, call) for began, call in self._calls if call.role != role or began < since]
+
+    def save(self, later: Iterable[StoredCall] = ()) -> None:
         with self._lock:
             calls = [call for _, call in sorted(self._calls, key=lambda pair: pair[0])]
-        write_recording(self._file.path, self._file.patterns, calls)
+        write_recording(self._file.path, self._file.patterns, [*calls, *later])
 
     def _reply(self, response: Response, answer: ModelReply) -> StoredReply:
         content_type = response.headers.get("content-type", "application/json")
