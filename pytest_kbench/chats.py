@@ -210,7 +210,7 @@ def chat_problem(harness: HarnessInfo, *, has_history: bool) -> str | None:
     if not harness.chats and "session" not in harness.modes:
         return (
             f"{harness.name} cannot chat: it takes one instruction. Name a function's first parameter "
-            "`messages`, or give an adapter the session mode."
+            "`messages`, put {{messages}} or {{session}} in service.request, or give an adapter the session mode."
         )
     if has_history and harness.chats == "session":
         return (

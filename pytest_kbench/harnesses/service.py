@@ -45,7 +45,7 @@ class ServiceOptions(Options):
     answer: str | None = None
     """Where the answer is in the reply or in each of its events, such as `data.reply`. `.` is the whole body."""
     event: str | None = Field(None, pattern=r"^[^=]+=.+$")
-    """`PATH=VALUE`: only such events of a stream hold the answer."""
+    """`PATH=VALUE`: only such events of a stream hold the answer. A server-sent event's name is at `event`."""
     headers: str = ""
     """`Name: value; Name: value`, with `$VARIABLE`s."""
     model: str | None = None
@@ -178,7 +178,9 @@ class Service(Harness):
         context.files.write("trace/native/service-reply.txt", bytes(received), kind="stdout")
         if response.is_success:
             return self._read(response, bytes(received))
-        said = tail(context.files.redact(received.decode(errors="replace")))
+        said = received.decode(errors="replace")
+        said = f"use {response.headers['location']}" if response.has_redirect_location else said
+        said = tail(context.files.redact(said))
         code, message = response.status_code, f"{self._url} answered {response.status_code}: {said}"
         outcome = _failed("service_down" if code in _DOWN else f"http_{code}", message.rstrip(": "))
         # 500 is the agent's crash. With any other status, the request did not get as far as the agent.
@@ -188,26 +190,34 @@ class Service(Harness):
         return TrialError(f"the service at {self._url} is down: {error}", kind="service_down")
 
     def _read(self, response: httpx.Response, body: bytes) -> Outcome:
-        path = self._options.answer
-        if path is None:
-            return _completion(body)
         text = body.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
-        kind = response.headers.get("content-type", "").lower()
-        if "event-stream" in kind and path == ".":
-            return Outcome(final_text="".join(_text_events(text)))
+        kind, path = response.headers.get("content-type", "").lower(), self._options.answer
+        named = list(_server_events(text)) if "event-stream" in kind else [("", text)]
+        if errors := [data for name, data in named if name == "error"]:
+            return _reported(errors[0])
+        if path is None:
+            return _completion(text.encode())
+        key, _, wanted = map(str.strip, (self._options.event or "").partition("="))
         if path == ".":
-            return Outcome(final_text=text)
-        is_stream = any(word in kind for word in ("event-stream", "ndjson", "jsonl"))
-        parts = [text] if "event-stream" in kind or not is_stream else text.split("\n")
-        events = [event for part in parts for event in payloads_of(part.encode())]
+            texts = [data for name, data in named if not key or name == wanted]
+            if key and not texts:
+                raise _unreadable(f"has no event called {wanted}", body)
+            is_encoded = "json" in kind or "event-stream" in kind
+            return Outcome(final_text="".join(_unquoted(texts) if is_encoded else texts))
+        has_lines = "ndjson" in kind or "jsonl" in kind
+        named = [("", line) for line in text.split("\n")] if has_lines else named
+        events: list[Any] = [
+            {"event": name, **event} if name else event
+            for name, data in named or [("", text)]
+            for event in payloads_of(data.encode())
+        ]
         for event in events:
             if error := event.get("error") or (event.get("type") == "error" and event):
-                return _failed("service_error", f"the service reported an error: {tail(_as_text(error))}")
-        if not is_stream and text.lstrip().startswith("["):
-            events = [{str(index): item for index, item in enumerate(events)}]
-        if self._options.event:
-            key, _, wanted = self._options.event.partition("=")
-            events = [event for event in events if _as_text(_at(event, key.strip())) == wanted.strip()]
+                return _reported(error)
+        if not has_lines and text.lstrip().startswith("["):
+            with contextlib.suppress(ValueError, RecursionError):
+                events = [json.loads(text)]
+        events = [event for event in events if not key or _as_text(_at(event, key)) == wanted]
         pieces = [piece for event in events if (piece := _at(event, path)) is not _NOTHING]
         if not pieces:
             raise _unreadable(f"has nothing at service.answer={path}", body)
@@ -220,7 +230,7 @@ def _completion(body: bytes) -> Outcome:
         raise _unreadable("is no chat completion. Set service.answer to the path of its answer", body)
     reply = read_answer(WIRES["chat"], body)
     if reply.failure:
-        return _failed("service_error", f"the service reported an error: {reply.failure.message}")
+        return _reported(reply.failure.message)
     trace = [
         TraceEvent(
             type="tool_call", tool_name=call.name, call_id=call.id, extra={"parameters": dict(call.arguments)}
@@ -241,17 +251,31 @@ def _failed(kind: str, message: str) -> Outcome:
     return Outcome(status="agent_error", failure_kind=kind, error=ErrorInfo(message=message))
 
 
+def _reported(error: object) -> Outcome:
+    return _failed("service_error", f"the service reported an error: {tail(_as_text(error))}")
+
+
 def _unreadable(problem: str, body: bytes) -> TrialError:
     message = f"the service's reply {problem}. It starts with {body[:300].decode(errors='replace')!r}"
     return TrialError(message, status="invalid_adapter", kind="no_answer")
 
 
-def _text_events(stream: str) -> Iterator[str]:
-    """Server-sent events whose data is plain text, in which a space counts."""
+def _server_events(stream: str) -> Iterator[tuple[str, str]]:
+    """The name and the data of each, in which a space counts."""
     for event in EVENT_END.split(stream.encode()):
-        lines = [line[5:].removeprefix(b" ") for line in event.splitlines() if line.startswith(b"data:")]
-        if lines != [b"[DONE]"]:
-            yield b"\n".join(lines).decode()
+        fields = [line.decode().partition(":") for line in event.splitlines()]
+        name = next((value.strip() for field, _, value in fields if field == "event"), "message")
+        lines = [value.removeprefix(" ") for field, _, value in fields if field == "data"]
+        if (lines or name == "error") and lines != ["[DONE]"]:
+            yield name, "\n".join(lines)
+
+
+def _unquoted(texts: list[str]) -> list[str]:
+    """Web frameworks send a text as a JSON string."""
+    with contextlib.suppress(ValueError):
+        if all(text.startswith('"') for text in texts):
+            return [json.loads(text) for text in texts]
+    return texts
 
 
 def _at(value: Any, path: str) -> Any:
@@ -337,7 +361,8 @@ def _url_and_name(address: str, settings: Settings, *, is_openai: bool) -> tuple
 
 def _template(options: ServiceOptions, settings: Settings) -> Any:
     text, source = options.request, "--kbench-option service.request"
-    if options.event and options.answer in (None, "."):
+    by_name = re.match(r"event\s*=", options.event or "")
+    if options.event and (options.answer is None or (options.answer == "." and not by_name)):
         raise UsageError("--kbench-option service.event needs a path in service.answer, such as delta.")
     if options.answer is not None and not re.fullmatch(r"\.|.*[^.$\[\]].*", options.answer):
         raise UsageError(

@@ -91,7 +91,14 @@ def test_a_template_keeps_text_as_text_and_a_session_as_it_was(service, serve, c
     [
         (JSON, '\ufeff{"a": [0, {"b": "Hé llo"}]}', {"answer": "a[-1].b"}),
         (JSON, '[{"text": "Hé llo"}, {"text": "no"}]', {"answer": "0.text"}),
+        (JSON, '[1, "Hé llo"]', {"answer": "1"}),
+        (JSON, '"H\\u00e9 llo"', {"answer": "."}),
+        (JSON, '\ufeff{"choices": [{"message": {"content": "Hé llo"}}]}', {"request": None}),
         ("text/plain", "Hé llo", {"answer": "."}),
+        (SSE, '{"t": "Hé llo"}', {"answer": "t"}),
+        (SSE, 'data: "Hé"\n\ndata: " llo"\n\nevent: end\n\n', {"answer": "."}),
+        (SSE, "event: say\ndata: Hé llo\n\nevent: end\ndata: bye", {"answer": ".", "event": "event=say"}),
+        (SSE, 'event: say\ndata: {"t": "Hé llo"}\n\ndata: {"t": 1}', {"answer": "t", "event": "event=say"}),
         (SSE, ": ping\r\n\r\ndata: Hé\r\n\r\ndata:  llo\r\n\r\ndata: [DONE]\r\n\r\n", {"answer": "."}),
         ("application/x-ndjson", '{"t": "Hé"}\r\n\n{"t": " llo"}\n{"done": true}', {"answer": "t"}),
         (
@@ -103,7 +110,8 @@ def test_a_template_keeps_text_as_text_and_a_session_as_it_was(service, serve, c
 )
 def test_where_the_answer_is(service, serve, context, kind, body, options):
     server = serve(lambda e: e.reply(200, {"content-type": kind}, body.encode()))
-    assert service(server.url, request=ASKING, **options).run(task(), context).final_text == "Hé llo"
+    agent = service(server.url, **{"request": ASKING} | options)
+    assert agent.run(task(), context).final_text == "Hé llo"
 
 
 def ending(agent, context, **more):
@@ -128,6 +136,20 @@ def ending(agent, context, **more):
 @pytest.mark.parametrize("options", [{}, {"request": ASKING, "answer": "reply"}])
 def test_whose_fault_a_reply_is(service, serve, context, status, body, ends_as, options):
     assert ending(service(serve(lambda e: e.reply_json(status, body)).url, **options), context) == ends_as
+
+
+@pytest.mark.parametrize("data", ["", "data: boom\n", 'data: {"status_code": 500}\n'])
+@pytest.mark.parametrize("answer", [".", "t"])
+def test_an_error_event_is_no_end_of_an_answer(service, serve, context, answer, data):
+    body = f'data: {{"t": "Your refund is"}}\n\nevent: error\n{data}\n'
+    server = serve(lambda e: e.reply(200, {"content-type": SSE}, body.encode()))
+    agent = service(server.url, request=ASKING, answer=answer)
+    assert ending(agent, context) == ("agent_error", "service_error")
+
+
+def test_a_redirect_names_the_right_address(service, serve, context):
+    with pytest.raises(TrialError, match="307: use /chat/"):
+        service(serve(lambda e: e.reply(307, {"location": "/chat/"}, b"")).url).run(task(), context)
 
 
 def test_a_service_that_is_down_dies_hangs_up_or_drips(service, serve, context):
