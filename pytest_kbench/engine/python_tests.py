@@ -126,6 +126,8 @@ class PythonTrial(ItemTrial):
         """End the test for a cause that is not the agent's."""
         if isinstance(error, NotStarted):
             self.stop_the_run(error)
+        if isinstance(error, TrialError) and error.kind == "missing_key":  # a helper's, as in `helper_model`
+            self.stop_the_run(NotStarted(str(error)))
         self._error = error
         message = printable(str(error) if isinstance(error, KbenchError) else repr(error))
         if getattr(error, "status", None) == "unsupported_capability":

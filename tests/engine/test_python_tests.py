@@ -169,7 +169,8 @@ def test_a_mistake_in_the_test_is_named_and_is_not_the_agents(project):
         assert result["status"] == "benchmark_error" and words in result["error"]["message"], done
 
 
-def test_a_judge_without_a_model_stops_the_session_at_its_first_use(project):
+@pytest.mark.parametrize("named", [[], ["--kbench-option=judge.model=anthropic/judge"]])
+def test_a_judge_without_a_key_stops_the_session_at_its_first_use(project, named):
     project.write(
         "test_it.py",
         """
@@ -185,7 +186,7 @@ def test_a_judge_without_a_model_stops_the_session_at_its_first_use(project):
         """,
     )
     project.env = {name: value for name, value in project.env.items() if not name.endswith("_API_KEY")}
-    done = project.pytest("--kbench-harness=test_it:agent")
+    done = project.pytest("--kbench-harness=test_it:agent", *named)
     assert done.code != 0 and "ANTHROPIC_API_KEY" in done.out, done
     assert (project.path / "paid").read_text() == "."
 
