@@ -23,6 +23,9 @@ _NOT_REPEATED = (
     *("min_metric", "max_metric"),
     *("sample", "seed", "history"),  # `run.json` keeps what they gave, since a history may change
 )
+_BY_KEY = ("option", "provider", "min_metric", "max_metric")
+"""Lists of `KEY=VALUE`: the command line replaces only the keys that it names."""
+_RECORDING_MODES = ("record", "replay", "cache")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -36,13 +39,20 @@ def given_options(
     """Each option's text: from the command line, else the resumed run, else the ini file."""
     given = {}
     has_paths = config.args_source is pytest.Config.ArgsSource.ARGS
+    # A project's default benchmark must not tag along when the user names some tests.
+    overruled = ["benchmark"] if has_paths else []
+    for rivals in (_RECORDING_MODES, ("sample", "limit")):
+        overruled += rivals if any(config.getoption(f"kbench_{name}") for name in rivals) else ()
     for name in names:
-        value, base = config.getoption(f"kbench_{name}"), config.invocation_params.dir
-        if value is None and resumed is not None and name not in _NOT_REPEATED:
-            value = resumed.get(name)
-        # A project's default benchmark must not tag along when the user names some tests.
-        elif value is None and not (name == "benchmark" and has_paths):
-            value, base = _from_ini(config, name), config.rootpath
+        value = typed = config.getoption(f"kbench_{name}")
+        base = config.invocation_params.dir
+        if typed is None or name in _BY_KEY:
+            if resumed is not None and name not in _NOT_REPEATED:
+                value = resumed.get(name)
+            elif name not in overruled:
+                value, base = _from_ini(config, name), config.rootpath
+        if typed and name in _BY_KEY:
+            value = [*(one for one in value or () if _key(one) not in map(_key, typed)), *typed]
         if isinstance(value, list):
             value = list(dict.fromkeys(_resolved(name, item, base) for item in value if item.strip()))
         elif value:
@@ -50,6 +60,10 @@ def given_options(
         if value:
             given[name] = value
     return given
+
+
+def _key(entry: str) -> str:
+    return entry.partition("=")[0].strip()
 
 
 def repeatable_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,8 +94,6 @@ def mending_command(config: pytest.Config, given: Mapping[str, Any]) -> str:
     if "resume" in given:
         kept = {name: value for name, value in repeatable_options(given).items() if name != "replay"}
         words += (f"{flag(n)}={one}" for n, v in kept.items() for one in (v if isinstance(v, list) else [v]))
-    if config.getini("kbench_replay"):
-        words += ("-o", "kbench_replay=")
     folder = given["replay"].removeprefix(f"{config.invocation_params.dir}{os.sep}")
     return shlex.join([*words, f"{flag('cache')}={folder}"])
 
@@ -106,7 +118,7 @@ def refuse_rootdir_trap(config: pytest.Config) -> None:
 
 
 def parse_settings(given: Mapping[str, Any], root: Path, checks: Mapping[str, Any]) -> Settings:
-    for one, other in (*itertools.combinations(("record", "replay", "cache"), 2), ("run_dir", "resume")):
+    for one, other in (*itertools.combinations(_RECORDING_MODES, 2), ("run_dir", "resume")):
         if one in given and other in given and (one != "run_dir" or given[one] != given[other]):
             raise UsageError(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
     sequential = _word(given, "sequential", "true", "false") == "true"

@@ -34,8 +34,6 @@ _IN_PROJECT = (
     "addopts=",
     "-p",
     "xdist",
-    "-p",
-    __name__,
     "-W",
     "ignore::pytest.PytestAssertRewriteWarning",
 )
@@ -162,16 +160,6 @@ def without_defaults(*names: str) -> list[str]:
 def _without_tests(cwd: Path) -> list[str]:
     """With a folder here, pytest would import each `test*/conftest.py` below it."""
     return ["-o", f"testpaths={'conftest.py' if (cwd / 'conftest.py').is_file() else os.devnull}"]
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_configure(config: pytest.Config) -> None:
-    """A flag that becomes a `--kbench-option` must not drop those of the ini file."""
-    if given := config.option.kbench_option:
-        config.option.kbench_option = [
-            *(one for one in config.getini("kbench_option") or () if one not in given),
-            *given,
-        ]
 
 
 class _SessionWatch:

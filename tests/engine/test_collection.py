@@ -5,6 +5,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
+from pytest_kbench.engine.config import given_options
 from tests.support.toy import started, toy_project
 
 BOTH = pytest.mark.parametrize("workers", ["0", "2"])
@@ -130,6 +131,31 @@ def test_ini_defaults_and_their_benchmark_stays_out_of_named_tests(project):
     assert collected(project) == ["dj-1-nop-attempt1", "dj-1-nop-attempt2"]
     assert collected(project, "--kbench-harness=oracle", "--kbench-attempts=1") == ["dj-1-oracle"]
     assert collected(project, "test_own.py") == []
+
+
+def test_the_command_line_replaces_only_the_ini_entries_that_it_contradicts(pytester):
+    pytester.makeini(
+        """
+        [pytest]
+        kbench_option =
+            service.answer=reply
+            judge.timeout=1
+        kbench_min_metric = clarity=0.8
+        kbench_cache = recording
+        kbench_sample = 5
+        """
+    )
+    names = ["option", "min_metric", "cache", "replay", "sample", "limit"]
+    typed = ["option=judge.timeout=9", "min-metric=turns=2", "replay=/recording", "limit=1"]
+    config = pytester.parseconfig("-p", "kbench", *(f"--kbench-{flag}" for flag in typed))
+    assert given_options(config, names) == {
+        "option": ["service.answer=reply", "judge.timeout=9"],
+        "min_metric": ["clarity=0.8", "turns=2"],
+        "replay": "/recording",
+        "limit": "1",
+    }
+    resumed = given_options(config, names, resumed={"option": ["price.m=1,2", "judge.timeout=1"]})
+    assert resumed["option"] == ["price.m=1,2", "judge.timeout=9"]
 
 
 @BOTH
