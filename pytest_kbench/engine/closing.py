@@ -111,7 +111,8 @@ _MOST_LOOKS = 1000
 class Gates:
     """Made on the controller if anything asks for a gate, before any trial. Bad input is a `UsageError`."""
 
-    def __init__(self, settings: Settings, *, has_ordinary_tests: bool) -> None:
+    def __init__(self, settings: Settings, *, has_ordinary_tests: bool, stopped_before: bool) -> None:
+        """`stopped_before`: a gate has ended the run that is resumed, so the rest is what the user wants."""
         if settings.stop_early and settings.min_pass_rate is None and not settings.baseline:
             raise UsageError("--kbench-stop-early needs a gate: --kbench-min-pass-rate or --kbench-baseline.")
         if settings.stop_early and settings.shard:
@@ -131,7 +132,7 @@ class Gates:
             self._flags += [f"--kbench-{end}-metric={name}={value}" for name, value in bounds.items()]
         self._flags += ["--kbench-sequential"] * settings.sequential
         self._sequential = settings.sequential
-        wants_to_stop = settings.stop_early or settings.sequential
+        wants_to_stop = not stopped_before if settings.sequential else settings.stop_early
         self._held = wants_to_stop and has_ordinary_tests  # stopping would leave those unrun
         self._stop_early = wants_to_stop and not self._held
         self._cards: dict[RunDirectory, Scorecard] = {}

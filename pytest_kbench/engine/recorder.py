@@ -151,7 +151,11 @@ class Recorder:
                 *(r.directory.info for r in self._runs.values()),
             ]
             if settings.is_gated or settings.stop_early or any(run.min_pass_rates for run in known):
-                self._gates = Gates(settings, has_ordinary_tests=bool(engine.plan.ordinary_tests))
+                self._gates = Gates(
+                    settings,
+                    has_ordinary_tests=bool(engine.plan.ordinary_tests),
+                    stopped_before=any(run.directory.info.stopped_early for run in self._runs.values()),
+                )
             trials = sum(len(run.trials) for run in engine.plan.runs)
             if settings.concurrency > 1:
                 from pytest_kbench.engine.forks import refuse_beyond_limits

@@ -127,6 +127,16 @@ def test_pytest_stops_once_the_gate_knows(project, passes, code, changes):
 
 
 @pytest.mark.slow
+def test_a_resume_finishes_a_run_that_ended_early_though_it_has_the_same_options(project):
+    before = numbered((10, "P"))
+    write_run(project.path / "base", before)
+    done = project.pytest(*verdicts_project(project, dict.fromkeys(before, False)), *GATE)
+    assert "saved 4 of 10 trials" in done.out, done
+    done = project.pytest("--kbench-resume=run", *GATE)
+    assert (done.code, project.json("run/summary.json")["scored"]) == (1, 10), done
+
+
+@pytest.mark.slow
 def test_a_worker_keeps_the_order_and_so_does_a_resume(project):
     before = numbered((30, "P"))
     write_run(project.path / "base", before)
