@@ -4,12 +4,13 @@ import fnmatch
 import glob
 import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_kbench.benchmarks.scenarios.rows import read_rows, row_ids
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
-from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, find_scenarios
+from pytest_kbench.benchmarks.scenarios.suite import SCENARIO_FOLDERS, find_scenarios, load_suite
 from pytest_kbench.checks.rubric import yaml_files
 from pytest_kbench.records.errors import UsageError, choices
 from pytest_kbench.reports.functions import render_report
@@ -59,6 +60,16 @@ def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | 
         if scenario.dataset and re.fullmatch(f"{re.escape(scenario.id)}-{row}", instance_id):
             return scenario
     return scenarios.get(instance_id)
+
+
+def refuse_invalid(id: str, text: str) -> None:
+    """Read a new scenario's text as a run would."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, f"{id}.yaml")).write_text(text, encoding="utf-8")
+        try:
+            load_suite(file, {})
+        except UsageError as error:
+            raise UsageError(str(error).replace(f"{folder}/", "")) from None
 
 
 def trial_options(

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +11,9 @@ from typing import Any
 import yaml
 
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario
-from pytest_kbench.benchmarks.scenarios.suite import load_suite
 from pytest_kbench.checks.judge import judge_timeout, shortened, unfenced
 from pytest_kbench.checks.registry import BUILT_IN
-from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios_in
+from pytest_kbench.project.evaluation import default_folder, owner_of, refuse_invalid, scenarios_in
 from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.project.trace_files import Omissions, recorded_cases
 from pytest_kbench.providers.access import provider_variables
@@ -279,10 +277,5 @@ def _free_file(
 def validated(scenario: dict[str, Any]) -> str:
     """The text of the file, once it has been read as a run would read it."""
     text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, f"{scenario['id']}.yaml")).write_text(text, encoding="utf-8")
-        try:
-            load_suite(file, {})
-        except UsageError as error:
-            raise UsageError(str(error).replace(f"{folder}/", "")) from None
+    refuse_invalid(scenario["id"], text)
     return text

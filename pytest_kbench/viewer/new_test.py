@@ -1,7 +1,6 @@
 """“Make this a test”: a scenario from a stored trial and a few words of the user's, with no model."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, is_kensas
-from pytest_kbench.benchmarks.scenarios.suite import load_suite
-from pytest_kbench.project.evaluation import owner_of, scenarios_in
+from pytest_kbench.project.evaluation import owner_of, refuse_invalid, scenarios_in
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import TraceEvent
 from pytest_kbench.records.result import Result
@@ -59,12 +57,7 @@ def write_scenario(
         "trace_refs": [source],
     }
     text = yaml_text({key: value for key, value in scenario.items() if value or key == "files"})
-    with tempfile.TemporaryDirectory() as aside:
-        Path(aside, file.name).write_text(text, encoding="utf-8")
-        try:
-            load_suite(Path(aside, file.name), {})
-        except UsageError as error:
-            raise UsageError(str(error).replace(f"{aside}/", "")) from None
+    refuse_invalid(demands.id, text)
     folder.mkdir(parents=True, exist_ok=True)
     with open(file, "x", encoding="utf-8") as new:
         new.write(text)
