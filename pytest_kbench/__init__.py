@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     )
     from pytest_kbench.records.outcome import ErrorInfo, Outcome, ToolCall, TraceEvent, Usage
     from pytest_kbench.records.result import CheckResult, FileRef, Flag, Judgement, Rating, Result, Verdict
-    from pytest_kbench.records.run import DatasetInfo, RunInfo, Shard
+    from pytest_kbench.records.run import DatasetInfo, RunInfo, Sample, Shard
     from pytest_kbench.records.sandbox import (
         Command,
         Completed,
@@ -145,6 +145,7 @@ __all__ = [
     "RunDirectory",
     "RunInfo",
     "Runtime",
+    "Sample",
     "Sandbox",
     "SandboxProvider",
     "SandboxSpec",
