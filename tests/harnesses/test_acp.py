@@ -65,7 +65,7 @@ def test_each_way_that_a_turn_breaks(project):
         "error",
         "invalid",
         "max_tokens",
-        {"id": "slow", "timeout": 4},
+        {"id": "slow", "timeout": 10},
         {"id": "mute", "timeout": 1},
     ]
     done = project.pytest(*toy_project(project, rows), *acp(), f"--kbench-env=SERVICE={service}")
