@@ -104,6 +104,15 @@ def test_a_crash_costs_one_trial_which_resume_mends(project, workers):
     assert project.pytest("--kbench-resume=run").code == 0
 
 
+def test_shards_with_trials_in_flight_merge_into_the_whole_run(project):
+    options = [*toy_project(project, [*"abcde", {"id": "f", "does": "fail"}]), "--kbench-concurrency=2"]
+    for shard in (1, 2):
+        project.pytest(*options, f"--kbench-shard={shard}/2", f"--kbench-run-dir=shard-{shard}")
+    project.kbench("merge", "shard-1", "shard-2", "-o", "run")
+    assert project.statuses() == dict.fromkeys("abcde", "ok") | {"f": "unresolved"}
+    assert len(started(project)) == 6
+
+
 def test_x_starts_no_further_trial_and_keeps_those_in_flight(project):
     rows = [{"id": "a", "sleep": 1.5}, {"id": "b", "does": "fail"}, *"cdef"]
     done = project.pytest(*toy_project(project, rows), RUN, "--kbench-concurrency=2", "-x")

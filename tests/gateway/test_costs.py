@@ -75,8 +75,8 @@ def test_a_trial_is_stopped_at_its_cap(project, kbench_scripted_model):
     assert len(model.requests) == 6
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_runs_cap_holds_across_workers_runs_and_resume(project, kbench_scripted_model, workers):
+@pytest.mark.parametrize(("how", "in_flight"), [("-n0", 1), ("-n2", 2), ("--kbench-concurrency=2", 2)])
+def test_the_runs_cap_holds_across_workers_runs_and_resume(project, kbench_scripted_model, how, in_flight):
     model = kbench_scripted_model(["fine"])
     options = script_project(
         project, "agent = lambda: chat('hi', model='mine')", [f"agent-{n}" for n in range(4)]
@@ -85,14 +85,14 @@ def test_the_runs_cap_holds_across_workers_runs_and_resume(project, kbench_scrip
         "--kbench-model=openai/mine",
         "--kbench-model=anthropic/mine",
         *A_DOLLAR_A_CALL,
-        f"-n{workers}",
+        how,
     ]
 
     first = project.pytest(*options, "--kbench-run-dir=run", "--kbench-max-cost=4.5", env=model.env())
 
     spent = len(model.requests)
     assert first.code != 0 and "--kbench-max-cost is $4.5" in first.text, first
-    assert 5 <= spent <= 5 + max(workers - 1, 0)
+    assert 5 <= spent <= 4 + in_flight
     assert len(list(project.path.glob("run/*/instances/*/result.json"))) == spent
     project.pytest("--kbench-resume=run", "--kbench-max-cost=4.5", env=model.env())
     assert len(model.requests) == spent
