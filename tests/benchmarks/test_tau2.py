@@ -161,7 +161,6 @@ def test_without_tau2(project):
 @pytest.mark.slow
 def test_doctor_names_an_interpreter_that_lacks_it(project):
     project.write("pytest.ini", "[pytest]\nkbench_option = tau2.python=python")
-    project.env["DOCKER_HOST"] = f"unix://{project.path}/no-docker.sock"
     checks = json.loads(project.kbench("doctor", "--offline", "--format=json").out)["checks"]
     (found,) = (check for check in checks if check["name"] == "benchmark tau2")
     assert found["hard"] and "stopped: ModuleNotFoundError: No module named" in found["detail"], found

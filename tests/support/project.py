@@ -38,6 +38,9 @@ class Project:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         self.env = inherited | ONLY_OUR_PLUGINS | {"KBENCH_CACHE_DIR": str(cache), "COLUMNS": "160"}
         self.env["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        self.env["DOCKER_HOST"] = (
+            f"unix://{path}/no-docker.sock"  # no test may reach the machine's own engine
+        )
 
     def write(self, name, content, *, executable=False):
         file = self.path / name

@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 
-class _Abandoned(BaseException):
+class _ConversationLeft(BaseException):
     """The parent has left this conversation. The argument is its next request."""
 
 
@@ -37,7 +37,7 @@ class _Parent:
         call = {"messages": messages, "tools": tools or [], "temperature": more.get("temperature")}
         reply = self.exchange({"role": role, **call, "news": self.news()})
         if "content" not in reply:
-            raise _Abandoned(reply)
+            raise _ConversationLeft(reply)
         calls = [
             SimpleNamespace(id=call["id"], function=SimpleNamespace(**call["function"]))
             for call in reply.get("tool_calls", ())
@@ -109,7 +109,7 @@ def _serve() -> NoReturn:
     while True:
         try:
             reply = _converse(parent, **request) if "task" in request else _describe(**request)
-        except _Abandoned as abandoned:
+        except _ConversationLeft as abandoned:
             (request,) = abandoned.args
             continue
         except Exception as error:
