@@ -7,6 +7,9 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from pytest_kbench.benchmarks.scenarios.rows import read_rows, row_ids
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, read_scenario
@@ -62,14 +65,16 @@ def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | 
     return scenarios.get(instance_id)
 
 
-def refuse_invalid(id: str, text: str) -> None:
-    """Read a new scenario's text as a run would."""
+def validated(scenario: dict[str, Any]) -> str:
+    """The text of a new scenario's file, once it has been read as a run would read it."""
+    text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, f"{id}.yaml")).write_text(text, encoding="utf-8")
+        (file := Path(folder, f"{scenario['id']}.yaml")).write_text(text, encoding="utf-8")
         try:
             load_suite(file, {})
         except UsageError as error:
             raise UsageError(str(error).replace(f"{folder}/", "")) from None
+    return text
 
 
 def trial_options(

@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario
 from pytest_kbench.checks.judge import judge_timeout, shortened, unfenced
 from pytest_kbench.checks.registry import BUILT_IN
-from pytest_kbench.project.evaluation import default_folder, owner_of, refuse_invalid, scenarios_in
+from pytest_kbench.project.evaluation import default_folder, owner_of, scenarios_in, validated
 from pytest_kbench.project.launch import judge_access, project_settings
 from pytest_kbench.project.trace_files import Omissions, recorded_cases
 from pytest_kbench.providers.access import provider_variables
@@ -272,10 +270,3 @@ def _free_file(
     if file.exists() and not force:
         raise UsageError(f"{file} exists. --force replaces it.")
     return file
-
-
-def validated(scenario: dict[str, Any]) -> str:
-    """The text of the file, once it has been read as a run would read it."""
-    text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
-    refuse_invalid(scenario["id"], text)
-    return text

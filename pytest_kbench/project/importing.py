@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kbench.checks.rubric import READY_RUBRICS, named_file
-from pytest_kbench.project.evaluation import scenarios_in
-from pytest_kbench.project.generation import Proposal, refuse_as_argument, scenario_target, validated
+from pytest_kbench.project.evaluation import scenarios_in, validated
+from pytest_kbench.project.generation import Proposal, refuse_as_argument, scenario_target
 from pytest_kbench.project.trace_files import Omissions, RecordedCase, has_mask, recorded_cases
 from pytest_kbench.records.errors import UsageError
 

@@ -92,17 +92,12 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """One line of the file never ends inside a text without saying so."""
+        """Line breaks are written as escapes, so that no line of a text can pass for a comment."""
         style = None if text.isprintable() else '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text.encode(errors="replace").decode(), style)
 
 
-_Dumper.add_multi_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def yaml_text(value: object) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
 class Labels:
@@ -138,7 +133,12 @@ class Labels:
         file, key = self.file_for(result), label_key(result)
         before = _examples(file) if file.exists() else []
         place = next((n for n, one in enumerate(before) if one.get("id") == key), len(before))
-        text = _spliced(file, len(before), place, yaml_text([example]) if example else "")
+        new = (
+            yaml.dump([example], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+            if example
+            else ""
+        )
+        text = _spliced(file, len(before), place, new)
         if len(text.encode()) > LARGEST_FILE:
             raise UsageError(
                 f"{file} would pass the limit of 1 MiB. Move some of its examples to another file."

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from pytest_kbench.benchmarks.scenarios.scenario import Scenario, is_kensas
-from pytest_kbench.project.evaluation import owner_of, refuse_invalid, scenarios_in
+from pytest_kbench.project.evaluation import owner_of, scenarios_in, validated
 from pytest_kbench.records.errors import UsageError
 from pytest_kbench.records.outcome import TraceEvent
 from pytest_kbench.records.result import Result
-from pytest_kbench.viewer.labels import facts_in, request_of, yaml_text
+from pytest_kbench.viewer.labels import facts_in, request_of
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _KEPT_FROM_ORIGIN = ("run_command", "stdin", "env_overrides", "files", "timeout", "history")
@@ -56,8 +56,7 @@ def write_scenario(
         "source": "traces",
         "trace_refs": [source],
     }
-    text = yaml_text({key: value for key, value in scenario.items() if value or key == "files"})
-    refuse_invalid(demands.id, text)
+    text = validated({key: value for key, value in scenario.items() if value or key == "files"})
     folder.mkdir(parents=True, exist_ok=True)
     with open(file, "x", encoding="utf-8") as new:
         new.write(text)

@@ -75,9 +75,9 @@ class _LiveTrial:
         extra = line.get("extra", {})
         if line["type"] == "tool_call":
             given = extra.get("parameters")
-            values = given.values() if isinstance(given, dict) else [given]
-            words = (value if isinstance(value, str) else json.dumps(value) for value in values)
-            self.facts["last"] = " ".join([line.get("toolName", ""), *words])[:_LONGEST_GIST]
+            first = next(iter(given.values()), "") if isinstance(given, dict) else given
+            words = first if isinstance(first, str) else json.dumps(first)
+            self.facts["last"] = f"{line.get('toolName', '')} {words}"[:_LONGEST_GIST]
         elif line["type"] != "tool_result" and line.get("message"):
             self.facts["last"] = line["message"][:_LONGEST_GIST]
         if (cost_usd := extra.get("usage", {}).get("costUsd")) is not None:

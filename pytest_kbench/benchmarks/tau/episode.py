@@ -97,9 +97,9 @@ def _dropped(outcome: Outcome, opening: Opening) -> Iterator[TraceEvent]:
     """A step is one action. Whatever else the agent sent with it has no effect."""
     action, offered = outcome.action, {RESPOND, *(tool["function"]["name"] for tool in opening.tools)}
     sent = [call for call in outcome.tool_calls if call.result is None and call.name in offered]
-    taken = next((call for call in sent if action and call.name == action.name), None)
+    taken = traced_ids(outcome, [action] if action else [])
     yield from undelivered(outcome)
-    for call in [call for call in sent if call is not taken] or outcome.further_actions:
+    for call in [call for call in sent if call.id not in taken] or outcome.further_actions:
         yield TraceEvent(type="not_run", source="benchmark", tool_name=call.name, call_id=call.id)
 
 

@@ -61,7 +61,7 @@ const whole = (number) => wholeNumbers.format(number);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const dollars = (amount) =>
   amount > 0 && amount < 0.0001 ? "<$0.0001" : `$${amount.toFixed(amount > 0 && amount < 0.1 ? 4 : 2)}`;
-const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" });
 const figure = (number) => (Math.abs(number) < 100 ? threeDigits : wholeNumbers).format(number);
 const known = (value, shown) => (Number.isFinite(value) ? shown(value) : null);
 
@@ -77,6 +77,12 @@ function time(ms) {
 const plain = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2) ?? "")
   .replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "")
   .replace(/[\x00-\x08\x0e-\x1f\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+/** The least round number that is at least `size`. */
+function roundedUp(size, steps = [1, 2, 5, 10]) {
+  const unit = 10 ** Math.floor(Math.log10(size));
+  return size && unit * (steps.find((step) => step * unit >= size) ?? 10);
+}
 
 /** An estimate and its interval, on a track from `from` to `to`. */
 function intervalBar(value, [low, high], { from = 0, to = 1, tick, label } = {}) {

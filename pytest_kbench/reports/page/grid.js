@@ -54,7 +54,7 @@ function telling(instance, state) {
   const merits = (trial) => [
     state.cause ? trial.cause === state.cause : trial.outcome === state.show || (state.show === "labelled" && Boolean(trial.label)),
     matchRank(trial, state), reviewing && needOfReview(trial), Boolean(trial.flags),
-    Boolean(trial.reason) && trial.outcome !== "pass", !["missing", "waiting"].includes(trial.outcome), trial.run.index,
+    Boolean(trial.reason) && trial.outcome !== "pass", trial.outcome === "fail", !["missing", "waiting"].includes(trial.outcome), trial.run.index,
   ];
   return (chosen.length ? chosen : instance.trials).map((trial) => [merits(trial), trial])
     .sort(([a], [b]) => a.reduce((order, merit, index) => order || b[index] - merit, 0))[0][1];

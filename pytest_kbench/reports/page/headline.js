@@ -56,8 +56,8 @@ function scatter(family) {
   }));
   const axis = axes.find(({ drawn }) => drawn.length > 1);
   if (!axis) return null;
-  const most = 1.1 * Math.max(...axis.drawn.map(axis.x)) || 1, unit = 10 ** Math.floor(Math.log10(most / 4));
-  const step = unit * [1, 2, 5, 10].find((size) => size * unit * 4 >= most), steps = Math.ceil(most / step);
+  const most = 1.1 * Math.max(...axis.drawn.map(axis.x)) || 1;
+  const step = roundedUp(most / 4), steps = Math.ceil(most / step);
   const x = (value) => 56 + 290 * value / (step * steps), y = (share) => 172 - 160 * share;
   const left = family.filter((run) => !axis.drawn.includes(run));
   const points = axis.drawn.map((run) => ({ run, at: [x(axis.x(run)), y(run.summary.passRate)] })), taken = [];

@@ -7,11 +7,12 @@ const runLink = (ids, more) => link({ runs: ids.join(RUN_SEPARATOR), ...more }, 
 const runWords = ({ commit, started }) => (commit ? `commit ${commit}, ${started}` : started);
 
 /** `rows` is oldest first, and `of` gives each one's mean and interval, if it has them. */
-function trend(title, rows, of, shown, whole = []) {
+function trend(title, rows, of, shown, reaching = []) {
   const drawn = rows.map((row, index) => ({ row, index, ...of(row) })).filter(({ mean }) => Number.isFinite(mean));
   if (!drawn.length) return null;
-  const ends = [0, ...whole, ...drawn.flatMap(({ mean, interval }) => interval ?? [mean])];
-  const low = Math.min(...ends), high = Math.max(...ends) > low ? Math.max(...ends) : low + 1, width = 300 / rows.length;
+  const ends = [0, ...reaching, ...drawn.flatMap(({ mean, interval }) => interval ?? [mean])];
+  const [down, up] = [-Math.min(...ends), Math.max(...ends)].map((size) => roundedUp(size, [1, 1.5, 2, 3, 4, 6, 8, 10]));
+  const low = 0 - down || 0, high = up || (down ? 0 : 1), width = 300 / rows.length;
   const x = (index) => 62 + width * (index + 0.5), y = (value) => 140 - 128 * (value - low) / (high - low);
   const named = drawn.filter((_, i) => (drawn.length - 1 - i) % Math.ceil(rows.length / 4) === 0);
   return h("section.card", { "aria-label": title }, h("h2", title),

@@ -1,16 +1,18 @@
 // What a person adds to a trial: a label, or a test made from it.
 
-let labelProblem = {};
+const unsaved = new Map(); // why, by trial
+let saving = Promise.resolve();
 
 async function saveLabel(trial, label, note) {
-  labelProblem = await ask("label", { trials: [nameOf(trial)], label, note }).then(() => ({}), ({ message }) => ({ [trial.identity]: message }));
+  await (saving = saving.then(() => ask("label", { trials: [nameOf(trial)], label, note }))
+    .then(() => unsaved.delete(trial.identity), ({ message }) => unsaved.set(trial.identity, message)));
   await viewer.sync();
   render();
 }
 
 function labelTools({ trial, result, events, side }) {
   const now = () => opened.read[side].trial, note = () => byId(`note-${side}`).value;
-  const mark = (label) => button(`.chip.${label}`, () => saveLabel(now(), now().label === label ? null : label, note()),
+  const mark = (label) => button(`.chip.${label}`, () => arriving || saveLabel(now(), now().label === label ? null : label, note()),
     [`${OUTCOMES[label].sign} ${label === "pass" ? "Pass" : "Fail"}`], { id: `label-${label}-${side}`, "aria-pressed": String(trial.label === label) });
   const opinion = trial.judged ? `The judge said ${trial.judged}.` : `The trial ${trial.outcome === "pass" ? "passed" : "did not pass"}.`;
   return h(".label", { role: "group", "aria-label": "Your label" },
@@ -20,7 +22,7 @@ function labelTools({ trial, result, events, side }) {
         onchange: () => now().label && saveLabel(now(), now().label, note()), onkeydown: (event) => event.key === "Enter" && event.target.blur(),
       }),
       button("", () => testDialog(now(), result, events ?? [], note()), "Make this a test", { id: `new-test-${side}` })),
-    labelProblem[trial.identity] ? h("p.alarm", { role: "alert" }, `Not saved: ${plain(labelProblem[trial.identity])}`)
+    unsaved.has(trial.identity) ? h("p.alarm", { role: "alert" }, `Not saved: ${plain(unsaved.get(trial.identity))}`)
       : isDisputed(trial) && h("p.alarm", `You disagree. ${opinion}`));
 }
 
@@ -34,7 +36,7 @@ function agreementCard(run) {
   return labelled.length + unlabelled > 0 && h("section.card", { "aria-label": "Labels" }, h("h2", rates.length ? "The judge agrees" : "Labels"),
     rates.length > 0 && table(null, rates),
     quiet(`${whole(labelled.length)} labelled, ${counted(disputed, "disagreement")}, ${whole(unlabelled)} judged and not labelled.`),
-    run.labelFiles.map(({ name, path }) => quiet(h("code", plain(path)), rates.length > 0 && [": ", h("code", `kbench judge validate ${shellWord(name)}`)])),
+    run.labelFiles.map(({ name, path }) => quiet("In ", h("code", plain(path)), rates.length > 0 && [", for ", h("code", `kbench judge validate ${shellWord(name)}`)])),
     first && h(".foot", h("a.button", { href: instanceLink(first, reviewing) }, disputed ? "Review, disagreements first" : "Review")));
 }
 

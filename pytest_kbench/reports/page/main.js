@@ -34,6 +34,8 @@ let opened = null; // the trials on show, loaded
 let route = null; // the list that they were opened from, which a new label or result must not reorder
 let leastRows = 0;
 let renders = 0;
+let arriving = false; // the address is new, and its view is not drawn yet
+let awaitedReports = 0;
 
 /** The instance and the trials that the address names, if the report has them all. */
 function named(state) {
@@ -59,7 +61,7 @@ function show(id, title, ...children) {
 }
 
 function showOverview(state) {
-  const place = opened ? shownInstances(state).findIndex(({ key }) => key === opened.instance.key) : -1;
+  const place = opened && opened.address === report.address ? shownInstances(state).findIndex(({ key }) => key === opened.instance.key) : -1;
   leastRows = Math.max(leastRows, place + 50);
   const unknown = state.instance && `This report has no ${[state.trial, state.beside].filter(Boolean).join(" and ") || "trial"} of ${plain(state.instance)}.`;
   show("overview", report.title, h(".cards.single", unknown && h("p.note", { role: "alert" }, unknown), viewer && h(".cards.single", { id: "progress" }, viewer.progress()), headline()),
@@ -69,8 +71,9 @@ function showOverview(state) {
   return cells.find((cell) => cell.dataset.key === opened.read[0].trial.key) ?? cells[0];
 }
 
-/** Draws the view that the address names. `arriving` is for a new address, as against news in the same view. */
-async function render(arriving = false) {
+/** Draws the view that the address names, or what is new in it. */
+async function render() {
+  if (awaitedReports) return;
   const state = view(), turn = ++renders, own = viewer?.ownPage(state), { instance, chosen } = own ? {} : named(state);
   const names = chosen?.map((trial) => trial.identity).join(), isNew = names !== opened?.names;
   let cell;
@@ -78,13 +81,16 @@ async function render(arriving = false) {
   else if (!instance) cell = showOverview(state);
   else {
     const read = isNew || chosen.some((trial) => trial.outcome === "running") ? await loadTrials(chosen) : opened.read;
-    if (turn !== renders) return arriving && render(true);
-    if (!route || inTraces.busy || route.partial) route = Object.assign(shownInstances(state).map(({ key }) => key), { partial: inTraces.busy });
+    if (turn !== renders) return;
+    if (!route?.includes(instance.key) || route.partial || opened.address !== report.address) {
+      route = Object.assign(shownInstances(state).map(({ key }) => key), { partial: inTraces.busy });
+    }
+    const isOther = arriving || chosen[0].key !== opened?.read[0].trial.key;
     if (isNew) put(byId("trial"));
-    opened = { instance, names, read: read.map((each, side) => ({ ...each, trial: chosen[side] })) };
+    opened = { instance, names, address: report.address, read: read.map((each, side) => ({ ...each, trial: chosen[side] })) };
     const following = !isNew && chosen[0].outcome === "running" && scrollY + innerHeight > document.body.scrollHeight - 40;
     show("trial", `${instance.id} · ${report.title}`, trialPage(instance, opened.read, route, state));
-    if (isNew && arriving) showStart();
+    if (isNew && isOther) showStart();
     if (following) scrollTo(0, document.body.scrollHeight);
   }
   document.querySelector("h1").textContent = own?.[0] ?? report.title;
@@ -92,14 +98,18 @@ async function render(arriving = false) {
   if (arriving && places.has(placeShown)) returnToPlace(places.get(placeShown));
   else if (arriving && !instance) scrollTo(0, 0);
   if (!instance) opened = route = null;
+  arriving = false;
   focusCell(cell);
 }
 
 async function arrive() {
   notePlace();
-  placeShown = null;
+  [placeShown, arriving] = [null, true];
+  renders++;
+  awaitedReports++;
   await viewer?.sync();
-  render(true);
+  awaitedReports--;
+  render();
 }
 
 function setTheme(theme) {

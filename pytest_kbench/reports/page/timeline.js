@@ -17,6 +17,11 @@ function stepsOf(events) {
     const at = Date.parse(event.ts), extra = event.extra ?? {};
     const place = event.type === "tool_result" ? waiting.findIndex((step) => step.event.callId === event.callId && !step.dropped) : -1;
     const [dropped, concerns] = DROPPED.get(event.type) ?? [], earlier = dropped && steps.findLast((step) => concerns(event, step));
+    // An agent CLI reports again what the gateway saw its model say.
+    const isEcho = event.role === "assistant" && event.message
+      && steps.findLast((step) => step.event.type === "model_call" || step.event.role === "user")?.event.message === event.message
+      && steps.at(-1).event.role !== "user";
+    if (isEcho) continue;
     if (earlier) earlier.dropped = dropped;
     else if (place >= 0) {
       const [step] = waiting.splice(place, 1);
@@ -55,7 +60,7 @@ function stepRow(step, id, longest, query) {
   const { event, extra } = step;
   const kind = { model_call: "model", tool_call: "tool", tool_result: "tool", message: "said" }[event.type] ?? "other";
   const name = { model_call: "model", tool_call: event.toolName, message: event.role, not_run: event.toolName, undelivered: "assistant" }[event.type] ?? event.type;
-  const gist = event.type === "tool_call" ? parametersOf(step).map(([, value]) => plain(value)).join("  ") : event.message;
+  const gist = event.type === "tool_call" ? parametersOf(step).map(([key, value], index) => `${index ? ` · ${key}: ` : ""}${plain(value)}`).join("") : event.message;
   const body = h(".body");
   const draw = () => body.hasChildNodes() || markIn(put(body,
     stepParts(step).map(([title, text]) => [title && h("h4", title), h("pre", { tabindex: text.length > 1500 && 0 }, text)]),
