@@ -31,7 +31,8 @@ JOBS = {
         "run": "original.run:run",
     },
     "Read the results": {
-        name: f"reports:{name}" for name in ("view", "runs", "report", "compare", "analyze", "export")
+        "view": "view:view",
+        **{name: f"reports:{name}" for name in ("runs", "report", "compare", "analyze", "export")},
     },
     "Grade a run again": {"regrade": "judge:regrade", "judge": "judge:judge"},
     "Gate a change": {"baseline": "reports:baseline", "gate": "reports:gate"},

@@ -1,5 +1,6 @@
 """What the page may ask, and who may ask it."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -73,7 +74,7 @@ class Viewer:
         self._page = page_start(None)
         # In the path, since a cookie would go to every other server on this host too.
         self._token = secrets.token_urlsafe(24)
-        self._ticket: str | None = secrets.token_urlsafe(24)
+        self._ticket, self._ticket_used = secrets.token_urlsafe(24), threading.Lock()
         self._answers: dict[str, Callable[[_Question], object]] = {
             "report": self._report,
             "history": self._history,
@@ -86,6 +87,13 @@ class Viewer:
         self.url = f"{self._server.url}/{self._token}/"
         self.single_use_url = f"{self._server.url}/{self._ticket}/"
         """For a browser's command line, which other users can read."""
+
+    def read_ahead(self) -> None:
+        """The latest session, while the browser starts. The page will be told of any fault."""
+        with self._lock, contextlib.suppress(Exception):
+            self._folder.scan()
+            for run in self._folder.chosen([]):
+                run.read()
 
     def close(self) -> None:
         self._server.close()
@@ -103,9 +111,8 @@ class Viewer:
             return refuse(403, "The viewer answers only at 127.0.0.1 and localhost.")
         if origin != f"http://{host}" and (origin or exchange.command != "GET"):
             return refuse(403, "The viewer answers only its own page.")
-        with self._lock:
-            if is_ticket := self._ticket and secrets.compare_digest(token.encode(), self._ticket.encode()):
-                self._ticket = None
+        is_ticket = secrets.compare_digest(token.encode(), self._ticket.encode())
+        is_ticket = is_ticket and self._ticket_used.acquire(blocking=False)
         if not (is_ticket or secrets.compare_digest(token.encode(), self._token.encode())):
             return refuse(403, "Open the address that `kbench view` printed. It is new each time.")
         if is_ticket or not slash:

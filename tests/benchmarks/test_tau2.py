@@ -72,17 +72,8 @@ def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_m
     assert "NL_ASSERTION: expected 'It was polite'. The judge: so" in done.out
     assert (lamp["modelCalls"], lamp["toolCalls"]) == (2, {"typo": 1, "power_on": 1})
     assert [event["type"] for event in events(stand_in, "lamp")] == [
-        *(
-            "message",
-            "message",
-            "model_call",
-            "tool_call",
-            "tool_call",
-            "undelivered",
-            "tool_result",
-            "tool_result",
-        ),
-        *("model_call", "user_tool_call", "user_tool_result", "message"),
+        *("message", "message", "model_call", "tool_call", "tool_call", "undelivered"),
+        *("tool_result", "tool_result", "model_call", "user_tool_call", "user_tool_result", "message"),
     ]
     ids = [event["callId"] for event in events(stand_in, "lamp") if event["type"].startswith("tool_")]
     assert ids[:2] == ids[2:4]
