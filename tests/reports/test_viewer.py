@@ -10,6 +10,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from pytest_kbench.benchmarks.scenarios.scenario import read_scenario
 from pytest_kbench.checks.rubric import read_labels
 from pytest_kbench.providers.scripted import ScriptedModel, Shell
 from pytest_kbench.records.outcome import TraceEvent
@@ -159,6 +160,29 @@ def test_labels_reach_judge_validate(project, viewer, page, name):
     records = [json.loads(request.messages[1]["content"]) for request in model.requests]
     assert sorted(map(json.dumps, records[:3])) == sorted(map(json.dumps, records[3:])), "as in the run"
     assert digest_paths([project.path / ".kbench"]) == before
+
+
+def test_a_chat_is_labelled_and_repeated_whole(project, viewer):
+    def said(role, text):
+        return {"type": "message", "role": role, "message": text}
+
+    call = {"type": "tool_call", "toolName": "find", "callId": "1", "extra": {"parameters": {"id": 7}}}
+    events = [
+        said("user", "Hi."),
+        said("assistant", "Which?"),
+        said("user", "7"),
+        call,
+        said("assistant", "Sent."),
+    ]
+    fields = {"events": events, "benchmark_result": {"chats": [{"turns": 2}]}}
+    write_run(project.path / DEFAULT_RUNS / "run", {"a": "P"}, more=lambda *_: fields)
+    ask(viewer, "label", trials=trial(), label="pass")
+    [example] = read_labels(project.path / "evals/labels/trials.yaml")
+    assert [message["content"] for message in example["chat"]] == ["Hi.", "Which?", "7", "Sent."]
+    assert example["chat"][3]["tool_calls"] == [{"tool": "find", "arguments": {"id": 7}}]
+    written = ask(viewer, "test", trials=trial(), test={"id": "again", "not_called": ["find"]}).json()
+    assert read_scenario(project.path / written["file"]).turns == ["Hi.", "7"]
+    assert written["command"] == "kbench eval -s again -- --kbench-harness=NAME"
 
 
 OWN = "# Mine.\nexamples:\n  # The first.\n  - output: |\n      Hi\n      # no comment\n    label: pass\n# The end.\n"

@@ -31,9 +31,10 @@ from pytest_kbench.records.harness import (
     Needs,
     Task,
 )
-from pytest_kbench.records.outcome import Outcome, Usage
+from pytest_kbench.records.outcome import Outcome, TraceEvent, Usage
 from pytest_kbench.records.sandbox import Command, Completed, Isolation
 from pytest_kbench.records.settings import Options, Settings
+from pytest_kbench.system.secrets import MASK
 
 _HOME = "/kbench-agent/home"
 """The CLI's configuration and caches: outside the workspace, so never in the patch."""
@@ -85,6 +86,17 @@ def cli_info(
         timeout_s=1800,
         mcp_transports=mcp_transports,
         takes_skills=True,
+    )
+
+
+def _without_tokens(event: TraceEvent) -> TraceEvent:
+    """A token that the CLI renews is known only once it has stopped. Until then, what looks like one is masked."""
+
+    def masked(word: re.Match[str]) -> str:
+        return MASK if all(re.search(kind, word[0]) for kind in ("[a-z]", "[A-Z]", "[0-9]")) else word[0]
+
+    return event.model_copy(
+        update={"message": event.message and re.sub(r"[\w.~+-]{40,}", masked, event.message)}
     )
 
 
@@ -197,7 +209,8 @@ class AgentCli(abc.ABC):
         def feed(chunk: bytes) -> None:
             seen = len(stream.trace)
             stream.feed(chunk)
-            context.show_live(() if access and access.via_gateway else stream.trace[seen:])
+            if not (access and access.via_gateway):
+                context.show_live(map(_without_tokens, stream.trace[seen:]))
 
         # At the very start, a slash would make the instruction one of the CLI's own commands.
         prompt = f"\n{task.instruction}" if task.instruction.startswith("/") else task.instruction

@@ -157,6 +157,28 @@ def test_a_version_is_fetched_on_request(project, tmp_path):
     assert (project.path / "npm.log").read_text().count("@openai/codex@4.5.6") == 1
 
 
+def test_with_its_own_login_it_streams_its_steps_without_a_token(project):
+    first, renewed = "first-token-0123456789abcdef", "Renewed0" * 8
+    project.write("home/.codex/auth.json", json.dumps({"tokens": {"access": first}}))
+    item = {
+        "id": "1",
+        "type": "command_execution",
+        "command": "make",
+        "aggregated_output": f"{first} {renewed}",
+    }
+    event = json.dumps({"type": "item.completed", "item": item})
+    wait = "until grep -q tool_result $0; do sleep 0.1; done; cat $0"
+    copy = f"PATH=/usr/bin:/bin /bin/sh -c '{wait}' {project.path}/run/live/*.jsonl > {project.path}/seen"
+    install(project, "codex", f"echo '{event}'; {copy}")
+    options = ["--kbench-config-mode=inherit", "--kbench-instance=a", "--kbench-timeout=100"]
+    done = run(project, "codex", *options, key=False)
+    *_, call, result = map(json.loads, (project.path / "seen").read_text().splitlines())
+    assert (call["extra"]["parameters"], result["message"]) == (
+        {"command": "make"},
+        "[redacted] [redacted]",
+    ), done
+
+
 def test_a_timeout_names_its_phase_and_keeps_the_stream_so_far(project):
     event = {"type": "item.started", "item": {"id": "1", "type": "command_execution", "command": "make"}}
     install(project, "codex", f"echo '{json.dumps(event)}'; PATH=/usr/bin:/bin sleep 100")
