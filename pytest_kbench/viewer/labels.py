@@ -18,7 +18,7 @@ from pytest_kbench.records.result import Result
 from pytest_kbench.system.files import folder_name, write_atomically
 
 UNNAMED = "trials"
-"""The file of the trials that no named judge grades."""
+"""The file of the trials that no named judge has graded."""
 _LONGEST_TEXT = 8000
 _LONGEST_RESULT = 500
 _MOST_CALLS = 40
@@ -44,7 +44,7 @@ def example_of(result: Result, trace: Sequence[TraceEvent], label: str, note: st
     """All that the judge is shown of a trial, so that the example outlives its run."""
     facts = facts_in(result)
     texts = {
-        "criterion": result.judge.criterion if result.judge else facts.get("criterion"),
+        "criterion": result.judge and result.judge.criterion,
         "input": request_of(result, trace),
         "expected": facts.get("expected"),
         "expected_outcome": facts.get("expectedOutcome"),
@@ -123,7 +123,7 @@ class Labels:
     def file_for(self, result: Result) -> Path:
         if known := self.by_key.get(label_key(result)):
             return known[0]
-        name = str(facts_in(result).get("judge") or UNNAMED)
+        name = str((result.judge and facts_in(result).get("judge")) or UNNAMED)
         own = (file for file in yaml_files(self.folder) if file.stem == name)
         is_plain = re.fullmatch(r"\w[\w .-]{0,99}", name)
         return next(own, self.folder / f"{name if is_plain else folder_name(name)}.yaml")

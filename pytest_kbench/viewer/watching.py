@@ -42,7 +42,7 @@ def file_state(path: str | Path) -> tuple[int, int, int] | None:
 def _lines_from(path: Path, offset: int) -> tuple[list[Any], int]:
     """The whole lines of JSON after `offset`, and where they end."""
     values = []
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
         file.seek(offset)
         for line in file:
             if line.endswith(b"\n"):

@@ -1,6 +1,6 @@
 // `kbench view`: the page asks its server for the report, and again whenever that may have changed.
 
-const SHORTEST_PAUSE_MS = 300, LONGEST_PAUSE_MS = 500;
+const SHORTEST_PAUSE_MS = 300, LONGEST_PAUSE_MS = 400;
 const RUN_SEPARATOR = "//"; // no run's id holds it
 
 async function ask(name, question = {}) {
