@@ -12,6 +12,7 @@ from pytest_kbench.project.evaluation import scenarios_in, validated
 from pytest_kbench.project.generation import Proposal, refuse_as_argument, scenario_target
 from pytest_kbench.project.trace_files import Omissions, RecordedCase, has_mask, recorded_cases
 from pytest_kbench.records.errors import UsageError
+from pytest_kbench.records.sandbox import LONGEST_ARGUMENT
 
 ALREADY_THERE = "as already imported"
 
@@ -58,17 +59,26 @@ def import_cases(
             scenario = _scenario(case, judge) | _given(run_command=command, stdin=stdin)
             try:
                 if not stdin:
-                    refuse_as_argument("" if case.history else case.input, command or [""])
+                    _refuse_without_stdin(case, command or [""])
                 text = validated(scenario)
             except UsageError as error:
-                imported.omissions.add(
-                    f"because {re.sub(r'^.*?[.]yaml(:[0-9]+)?:? ', '', str(error))}", case.source
-                )
+                reason = re.sub(r"^.*?[.]yaml(:[0-9]+)?:? ", "", str(error))
+                imported.omissions.add(f"because {reason}", case.source)
                 continue
             imported.files[target / f"{scenario['id']}.yaml"] = text
             imported.masked += has_mask(case)
             imported.weak += len(scenario["checks"]) == 1 and "judge" not in scenario
     return imported
+
+
+def _refuse_without_stdin(case: RecordedCase, command: Sequence[str]) -> None:
+    request = "" if case.history else case.input
+    try:
+        refuse_as_argument(request, command)
+    except UsageError as error:
+        raise UsageError(f"{error} Pass --stdin.") from None
+    if any(command) and ("\0" in request or len(request.encode()) > LONGEST_ARGUMENT):
+        raise UsageError("its input is over 128 KiB or holds a NUL character. Pass --stdin.")
 
 
 def _scenario(case: RecordedCase, judge: str | None) -> dict[str, Any]:

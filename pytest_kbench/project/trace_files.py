@@ -14,7 +14,7 @@ import sqlite3
 import unicodedata
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -73,6 +73,24 @@ class _Unusable(Exception):
 class _TooLarge(_Unusable):
     def __str__(self) -> str:
         return f"as larger than the limit of {LARGEST_RECORD >> 20} MiB"
+
+
+class _Unzipped(io.RawIOBase):
+    """Ends where the file is damaged, so that the records before that place are not lost with the buffer."""
+
+    def __init__(self, file: io.BufferedReader, report: Callable[[Exception], None]) -> None:
+        self._file, self._report = gzip.GzipFile(fileobj=file), report
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self._file.closed else self._file.readinto1(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self._file.close()
+            self._report(error)
+            return 0
 
 
 class Omissions:
@@ -164,11 +182,14 @@ def _keep(case: RecordedCase, spool: sqlite3.Connection, omissions: Omissions) -
 
 def _read(file: Path, spool: sqlite3.Connection, omissions: Omissions) -> Iterator[RecordedCase]:
     """Yields the file's chats, and stores its spans."""
+
+    def damaged(error: Exception) -> None:
+        omissions.add(f"damaged end of a file: {error}", file.name)
+
     try:
         with open(file, "rb") as plain:
-            data = (
-                io.BufferedReader(gzip.GzipFile(fileobj=plain)) if plain.peek(2)[:2] == b"\x1f\x8b" else plain
-            )
+            is_zipped = plain.peek(2)[:2] == b"\x1f\x8b"
+            data = io.BufferedReader(_Unzipped(plain, damaged)) if is_zipped else plain
             text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogateescape")
             for line, value in _JsonStream(text).records():
                 place = f"{file.name}:{line}"
@@ -180,8 +201,8 @@ def _read(file: Path, spool: sqlite3.Connection, omissions: Omissions) -> Iterat
                         yield from _take(record, place, spool)
                     except (*MALFORMED, ArithmeticError):
                         omissions.add("as neither a span nor a chat", place)
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        omissions.add(f"damaged end of a file: {error}", file.name)
+    except UnicodeError as error:
+        damaged(error)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
 
@@ -191,7 +212,9 @@ def _leaves(value: Any) -> Iterator[Any]:
     waiting = [value]
     while waiting:
         value = waiting.pop()
-        if isinstance(value, dict) and (nest := next((key for key in _NESTS if key in value), None)):
+        if _is_chat(value):
+            yield value
+        elif isinstance(value, dict) and (nest := next((key for key in _NESTS if key in value), None)):
             waiting.append(value[nest] or [])
         elif isinstance(value, list) and not (value and isinstance(value[0], dict) and "role" in value[0]):
             waiting += reversed(value)
@@ -199,8 +222,14 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield value
 
 
+def _is_chat(value: Any) -> bool:
+    """Whatever else its log adds, such as a `start_time`."""
+    holders = (value, value.get("request"), value.get("body")) if isinstance(value, dict) else ()
+    return any(isinstance(holder, dict) and "messages" in holder for holder in holders)
+
+
 def _take(record: Any, place: str, spool: sqlite3.Connection) -> Iterator[RecordedCase]:
-    if isinstance(record, dict) and ("spanId" in record or "start_time" in record):
+    if isinstance(record, dict) and ("spanId" in record or "start_time" in record) and not _is_chat(record):
         span = otlp_span(record) if "spanId" in record else plain_span(record)
         trace = record.get("traceId") or (record.get("context") or record).get("trace_id")
         name = str(trace or place.rpartition(":")[0]).encode(errors="replace").decode()
@@ -209,6 +238,10 @@ def _take(record: Any, place: str, spool: sqlite3.Connection) -> Iterator[Record
     record = {"messages": record} if isinstance(record, list) else record
     request = record if "messages" in record else record.get("request") or record["body"]
     reply = record.get("response") or record
+    if isinstance(reply, str):
+        reply = {"choices": [{"message": {"role": "assistant", "content": reply}}]}
+    if not isinstance(request["messages"], list):
+        raise TypeError
     choices = (reply.get("body") or reply).get("choices") or ()
     case = _case(place, messages_in([*request["messages"], *(choice["message"] for choice in choices[:1])]))
     case.model_calls, case.failed = case.model_calls or 1, bool(record.get("error") or reply.get("error"))

@@ -173,7 +173,7 @@ def test_chats_lose_duplicates_and_secrets_and_the_rest_is_named(project):
         ["log.jsonl:4"],
     )
     left_out = [line for line in done.err.splitlines() if line.startswith("left out")]
-    reasons = {3: "duplicate", 5: "not JSON", 6: "neither", 7: "image", 8: "dash", 9: "stdin", 10: "UTF-8"}
+    reasons = {3: "duplicate", 5: "not JSON", 6: "neither", 7: "image", 8: "dash", 9: "--stdin", 10: "UTF-8"}
     for line, reason in reasons.items():
         assert any(reason in note and f"log.jsonl:{line})" in note for note in left_out), (reason, done)
     assert "masked in 1 " in done.err and "In 2, any answer passes" in done.err
@@ -216,6 +216,29 @@ def test_a_file_as_users_save_it(tmp_path, form):
         ("b", ""),
     }
     assert not omissions.counts
+
+
+def test_a_cut_gzip_file_gives_the_chats_before_the_cut(tmp_path):
+    (file := tmp_path / "log.gz").write_bytes(
+        gzip.compress(lines(*(chat(str(n)) for n in range(900))).encode())[:-99]
+    )
+    omissions = Omissions()
+    found = sorted(int(case.input) for case in recorded_cases([file], omissions))
+    assert len(found) > 800 and found == list(range(len(found)))
+    assert sum("1 damaged end" in line for line in omissions.lines()) == 1
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        chat("Hi", "Hello", start_time="2025-01-01T00:00:00Z"),
+        chat("Hi", "Hello", spanId="a1", spans=[]),
+        {"request": chat("Hi"), "response": "Hello", "start_time": 1},
+    ],
+)
+def test_a_chat_may_have_the_other_keys_of_a_log(tmp_path, record):
+    (file := tmp_path / "log").write_text(lines(record))
+    assert [(case.input, case.answer) for case in recorded_cases([file], Omissions())] == [("Hi", "Hello")]
 
 
 @pytest.mark.parametrize("seed", range(20))
