@@ -181,6 +181,13 @@ def _opinion(
     }
 
 
+_STATUS_OF_FAILED_CALL: Mapping[Status, Status] = {
+    "provider_error": "provider_error",
+    "timeout": "provider_error",
+    "infra_error": "infra_error",  # a replay has diverged
+}
+
+
 def ask_for_object(
     access: ModelAccess,
     role: str,
@@ -203,8 +210,7 @@ def ask_for_object(
             # Reasoning counts towards the limit, and a reply that is cut short is an error.
             replies.append(complete(access, messages, timeout_s=left_s, max_tokens=4096, schema=schema))
         except TrialError as error:
-            outage = error.status in ("provider_error", "timeout")
-            status: Status = "provider_error" if outage else "benchmark_error"
+            status = _STATUS_OF_FAILED_CALL.get(error.status, "benchmark_error")
             message = f"the {role} ({access.provider}/{access.name}) failed: {error}"
             if role == "judge" and error.kind == "context_overflow":
                 message += " (--kbench-option judge.budget=CHARACTERS shows it less)"

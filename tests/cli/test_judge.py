@@ -130,7 +130,8 @@ def test_grading_again_replays_the_runs_recording_and_makes_its_own(project):
 
     scenario(project, "a", ask, criteria="Be brief.")
     project.kbench("judge", "run", "--replay=tape", "--run-dir=diverged")
-    assert project.results("diverged")["a"]["failureKind"] == "replay_divergence"
+    diverged = project.results("diverged")["a"]
+    assert (diverged["status"], diverged["failureKind"]) == ("infra_error", "replay_divergence")
     with ScriptedModel([verdict("fail", "too long")]) as model:
         project.kbench("judge", "run", "--record=tape", env=model.env("openai"))
     project.kbench("judge", "run", "--replay=tape", "--run-dir=replayed")

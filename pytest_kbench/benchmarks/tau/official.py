@@ -81,7 +81,8 @@ class HelperModel:
                 self._trial.flag("unverified_excuse", doubt)
             name = "user simulator" if self._role == "simulator" else self._role
             message = f"the {name} ({self._model}) failed: {error}"
-            raise TrialError(message, status="provider_error", kind=error.kind) from error
+            status = error.status if error.kind == "replay_divergence" else "provider_error"
+            raise TrialError(message, status=status, kind=error.kind) from error
 
 
 class JsonChild:
