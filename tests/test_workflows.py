@@ -167,6 +167,11 @@ def test_bad_inputs_fail_the_plan(project, kbench_scripted_model, inputs, messag
     assert not (project.path / "hacked").exists()
 
 
+def test_tau2_is_told_how_to_run_without_a_workflow(project):
+    done = project.kbench("workflow", "--benchmark=tau2", "plan")
+    assert done.code == 1 and "pytest --kbench-benchmark=tau2" in done.err
+
+
 def example_step(file, id):
     (job,) = yaml.safe_load((EXAMPLES / file).read_text())["jobs"].values()
     (step,) = [step for step in job["steps"] if step.get("id") == id]

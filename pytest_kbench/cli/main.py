@@ -97,7 +97,11 @@ def _reference() -> Iterator[str]:
     from pytest_kbench.cli.original.harness import DESCRIPTORS
     from pytest_kbench.providers.access import PROVIDERS
 
-    harnesses = [(one.id, ",".join(one.benchmarks), one.description) for one in DESCRIPTORS.values()]
+    # A descriptor names only the original's four benchmarks. What can run tau can run tau2.
+    harnesses = [
+        (one.id, ",".join(one.benchmarks).replace("tau", "tau,tau2"), one.description)
+        for one in DESCRIPTORS.values()
+    ]
     yield f"Harnesses, for --harness:\n{_table(harnesses)}"
     providers = [
         (one.name, ", ".join(one.key_variables), ", ".join(one.url_variables)) for one in PROVIDERS.values()

@@ -21,6 +21,8 @@ from pytest_kbench.system.text import duration, printable
 _WORTH_A_HINT_S = 2
 _EVERY_TRIAL_UP_TO = 100
 """In larger sessions, trials that pass within a second of the last line get none of their own."""
+_WIDEST_NAME = 72
+"""A longer one overflows its column, so that it does not widen every line."""
 
 
 class Terminal:
@@ -33,6 +35,7 @@ class Terminal:
         self._logging = False
         self._runs = self._done = self._passed = self._errors = 0
         self._began = self._last_line = 0.0
+        self._id_width = self._label_width = 0
         self.closing: list[str] = []
 
     @property
@@ -46,6 +49,10 @@ class Terminal:
     def header(self, run: RunDirectory, sandboxes: Sequence[SandboxProvider]) -> None:
         self._runs += 1
         info, reporter = run.info, self._reporter
+        attempt = f" #{info.attempts}" if info.attempts > 1 else ""
+        widths = (len(printable(id) + attempt) for id in info.planned or ())
+        self._id_width = max([self._id_width, *(width for width in widths if width <= _WIDEST_NAME)])
+        self._label_width = max(self._label_width, len(f" ({info.label})"))
         if reporter is None or info.dataset is None:
             return
         attempts = f", {info.attempts} attempts each" if info.attempts > 1 else ""
@@ -163,7 +170,8 @@ class Terminal:
         reporter.write(f"[{self._done:>{len(str(total))}}/{total}] ")
         reporter.write(f"{status:<11}", **{colour: True})
         name = printable(name).replace("\n", " ")
-        reporter.write(f" {name:<36} {duration(result.elapsed_ms / 1000):>6}  {tally}\n", flush=True)
+        width = max(36, self._id_width + self._label_width * (self._runs > 1))
+        reporter.write(f" {name:<{width}} {duration(result.elapsed_ms / 1000):>6}  {tally}\n", flush=True)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(

@@ -178,6 +178,14 @@ class _SessionWatch:
         with _our_usage_errors():
             return (yield)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """The header would show our own `testpaths`, which the user never set."""
+        config = session.config
+        is_ours = config.getini("testpaths") in (["conftest.py"], [os.devnull])
+        if is_ours and config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+            config.args_source = pytest.Config.ArgsSource.INVOCATION_DIR
+
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.interrupted = excinfo.type is KeyboardInterrupt  # pytest's own stops are subclasses
 

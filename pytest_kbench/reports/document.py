@@ -53,7 +53,7 @@ def _against_baseline(comparison: Json, report: Json) -> Iterator[Block]:
         [*overview.comparison_lines(comparison), *[f"fixed {len(fixed)}: {some_of(fixed, 10)}"] * bool(fixed)]
     )
     failed = [t for t in entry["trials"] if t["status"] != "ok" and t["status"] in SCORED]
-    reasons = {trial["instanceId"]: trial.get("reason", trial["status"]) for trial in failed}
+    reasons = {trial["instanceId"]: _reason(trial) or trial["status"] for trial in failed}
     rows = [
         (
             c["instanceId"],
@@ -158,7 +158,7 @@ def _failures(entry: Json) -> Iterator[Block]:
         yield from _table(("status", "cause", "trials", "for example"), rows, "<<><")
         failed = [trial for trial in entry["trials"] if trial["status"] != "ok"]
         yield Heading("Trials that did not pass", level=3)
-        why = [(_name(entry, trial), trial["status"], trial.get("reason", "")) for trial in failed]
+        why = [(_name(entry, trial), trial["status"], _reason(trial)) for trial in failed]
         yield from _table(("trial", "status", "reason"), why, "<<<")
     if flags := summary["integrity"]:
         yield Heading("Integrity flags", level=3)
@@ -173,6 +173,12 @@ def _gaps(entry: Json) -> Iterator[Block]:
         lines = [f"no result: {some_of(missing, _MOST_ROWS)}"] if missing else []
         damaged = itertools.islice(entry["damaged"].items(), _MOST_ROWS)
         yield Lines([*lines, *(f"cannot read {file}: {_cut(why)}" for file, why in damaged)])
+
+
+def _reason(trial: Json) -> str:
+    """For a cell, where its lines would run into each other."""
+    lines = [line.strip() for line in trial.get("reason", "").splitlines() if line.strip()]
+    return " ".join([f"{line};" if line[-1].isalnum() else line for line in lines[:-1]] + lines[-1:])
 
 
 def _name(entry: Json, trial: Json) -> str:

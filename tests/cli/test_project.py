@@ -28,6 +28,7 @@ def test_from_an_empty_folder_with_no_key(project):
     assert project.kbench("init").code == 0
     done = project.kbench("eval")
     assert done.code == 0 and "6 passed" in done.out and "sample" not in done.out
+    assert "testpaths" not in done.out
     assert (project.path / done.out.rpartition("Report: ")[2].strip()).is_file()
 
     edited = project.write("evals/agents/help_desk.py", "mine")
@@ -138,3 +139,11 @@ def test_eval_takes_kensas_flags_and_passes_on_the_rest(project):
     assert listed.code == 0 and "5 tests collected" in listed.out and "Report" not in listed.out
     unknown = evaluate("-s", "slwo")
     assert unknown.code == 1 and "Did you mean 'slow'" in unknown.err
+
+
+def test_progress_lines_stay_aligned_with_a_long_id(project):
+    for id in ("a", "b" * 50):
+        scenario(project, id, shell("echo Hi"), says("Hi"))
+    done = project.kbench("eval")
+    columns = [line.index(" passed") for line in done.out.splitlines() if line.startswith("[")]
+    assert len(columns) == 2 and len(set(columns)) == 1, done

@@ -208,3 +208,12 @@ def test_a_session_closes_with_its_table_and_comparison_with_or_without_workers(
         summaries.append(project.json(f"n{workers}/toy-oracle/summary.json") | {"runId": 0, "perTrial": 0})
     assert summaries[0] == summaries[1]
     assert "nop against oracle: worse" in rendered(project.path / "n2")
+
+
+def test_the_lines_of_a_reason_stay_apart_in_a_cell(project):
+    project.write(
+        "test_it.py",
+        "import pytest\ndef test_it(kbench_harness): pytest.fail('changed nothing\\n2 tests failed:\\n a')",
+    )
+    project.pytest("--kbench-harness=nop", "--kbench-run-dir=run")
+    assert "changed nothing; 2 tests failed: a" in project.kbench("report", "run", "--format=markdown").out

@@ -107,6 +107,11 @@ _MOST_SHARDS = 256
 
 class Workflow:
     def __init__(self, benchmark: str, inputs_json: str) -> None:
+        if benchmark in ("tau2", "scenarios"):
+            raise UsageError(
+                f"no workflow runs {benchmark}. In a job of your own, run: pytest --kbench-benchmark={benchmark}. "
+                "To spread it over machines, add --kbench-shard=I/N, and join the runs with `kbench merge`."
+            )
         if benchmark not in OFFICIAL:
             raise UsageError(f"no workflow runs {benchmark!r}. {choices(benchmark, OFFICIAL)}")
         try:
