@@ -69,6 +69,16 @@ def test_solves_a_sample(project, name, sandbox, model, request):
     assert "found: ." in seen if sandbox == "podman" else "/kbench-agent/setup/bin" not in seen
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_replay_needs_no_server_and_no_key(project, name, bwrap):
+    options = ["--kbench-benchmark=swe", f"--kbench-instance={INSTANCE}", bwrap]
+    with ScriptedModel(script(name, FIX)) as server:
+        run(project, name, server, *options, "--kbench-record=tape")
+    options += [f"--kbench-harness={name}", f"--kbench-model={MODELS[name][0]}", "--kbench-network=model"]
+    done = project.pytest(*options, "--kbench-replay=tape", "--kbench-run-dir=again")
+    assert project.statuses("again") == {INSTANCE: "ok"}, done
+
+
 def test_opencode_can_search_with_no_network(project, bwrap):
     options = ["--kbench-benchmark=swe", f"--kbench-instance={INSTANCE}", bwrap]
     with ScriptedModel(script("opencode", Call("grep", {"pattern": "lstrip"}))) as server:

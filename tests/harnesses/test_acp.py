@@ -18,17 +18,28 @@ from tests.support.sandboxing import nap, running
 from tests.support.toy import toy_project
 
 AGENT = REPOSITORY / "tests/support/acp_agent.py"
+# They are added past the engine, which would first connect to them.
 WITH_SERVERS = """
-import functools
+import dataclasses
+from pytest_kbench.harnesses.declared import from_options
 from pytest_kbench.records.harness import McpServer
 
-def Task(instruction, Task=Task, **rest):
-    servers = [
-        McpServer(name="files", transport="stdio", command="serve", args=("--all",)),
-        McpServer(name="web", transport="sse" if instruction == "sse" else "streamable-http", url="http://web/mcp",
-                  headers={"Team": "a"}),
-    ]
-    return Task(instruction=instruction, mcp_servers=servers, **rest)
+def with_servers(settings):
+    harness = from_options(settings)
+
+    def run(task, context, run=harness.run):
+        transport = "sse" if task.instruction == "sse" else "streamable-http"
+        servers = [
+            McpServer(name="files", transport="stdio", command="serve", args=("--all",)),
+            McpServer(name="web", transport=transport, url="http://web/mcp", headers={"Team": "a"}),
+        ]
+        return run(dataclasses.replace(task, mcp_servers=servers), context)
+
+    harness.run = run
+    return harness
+
+def pytest_kbench_harnesses():
+    return {"acp": with_servers}
 """
 
 
