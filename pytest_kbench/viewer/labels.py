@@ -45,7 +45,7 @@ def example_of(result: Result, trace: Sequence[TraceEvent], label: str, note: st
     facts = facts_in(result)
     texts = {
         "criterion": result.judge and result.judge.criterion,
-        "input": request_of(result, trace),
+        "input": facts.get("input") if facts.get("chats") else request_of(result, trace),
         "expected": facts.get("expected"),
         "expected_outcome": facts.get("expectedOutcome"),
     }

@@ -1,5 +1,6 @@
 """“Make this a test”: a scenario from a stored trial and a few words of the user's, with no model."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,7 +53,7 @@ def write_scenario(
         "id": demands.id,
         **_question(result, trace, origin),
         "checks": demands.checks(),
-        "criteria": demands.criteria.strip(),
+        **_judging(result, origin, demands.criteria.strip()),
         "source": "traces",
         "trace_refs": [source],
     }
@@ -63,6 +64,25 @@ def write_scenario(
     agent = "" if "run_command" in scenario else " -- --kbench-harness=NAME"
     warning = None if origin else "It holds the request alone: no starting files, tools or run_command."
     return {"file": str(file), "command": f"kbench eval -s {demands.id}{agent}", "warning": warning}
+
+
+def _judging(result: Result, origin: Scenario | None, criteria: str) -> dict[str, Any]:
+    """The judge keeps what it judged by, and its whole rubric if the criterion is unchanged."""
+    facts = facts_in(result)
+    if not criteria:
+        return {}
+    is_same = origin and origin.judge and criteria.split() == str(facts.get("criterion")).split()
+    answers = (facts.get("expectedOutcome"), facts.get("expected"))
+    texts = (
+        one if isinstance(one, str) else json.dumps(one, ensure_ascii=False)
+        for one in answers
+        if one is not None
+    )
+    return {
+        **({"judge": facts.get("judge")} if is_same and facts.get("judge") else {"criteria": criteria}),
+        "context": facts.get("context"),
+        "expected_outcome": "\n".join(texts),
+    }
 
 
 def _question(result: Result, trace: Sequence[TraceEvent], origin: Scenario | None) -> dict[str, Any]:

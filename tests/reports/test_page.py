@@ -193,6 +193,14 @@ def test_a_scenario_shows_its_input_and_its_answer_once(page, tmp_path):
     expect(page.locator("h1")).to_have_text("toy")
 
 
+def test_a_chats_task_is_its_input_and_not_its_history(page, tmp_path):
+    events = [{"type": "message", "role": "user", "message": text} for text in ("Hello.", "Refund it.")]
+    fields = {"events": events, "benchmark_result": {"input": "Refund it.", "chats": [{"turns": 1}]}}
+    write_run(tmp_path / "run", {"a": "P"}, more=lambda *_: fields)
+    page.goto(write_page(tmp_path / "report.html", tmp_path / "run") + "#instance=a")
+    expect(section(page, "Task").locator("pre")).to_have_text("Refund it.")
+
+
 def test_an_empty_run(page, tmp_path):
     page.goto(write_page(tmp_path / "report.html", write_run(tmp_path / "run", {}).path))
     expect(page.locator(".rate")).to_have_text("no score")

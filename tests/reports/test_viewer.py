@@ -179,6 +179,7 @@ def test_a_chat_is_labelled_and_repeated_whole(project, viewer):
     ask(viewer, "label", trials=trial(), label="pass")
     [example] = read_labels(project.path / "evals/labels/trials.yaml")
     assert [message["content"] for message in example["chat"]] == ["Hi.", "Which?", "7", "Sent."]
+    assert "input" not in example
     assert example["chat"][3]["tool_calls"] == [{"tool": "find", "arguments": {"id": 7}}]
     written = ask(viewer, "test", trials=trial(), test={"id": "again", "not_called": ["find"]}).json()
     assert read_scenario(project.path / written["file"]).turns == ["Hi.", "7"]
@@ -233,6 +234,24 @@ def test_a_trial_becomes_a_scenario_that_runs(project, viewer, page):
     )
     done = project.kbench("eval", "-s", "greet-again")
     assert done.code == 0, done
+
+
+@pytest.mark.parametrize(
+    ("criteria", "kept"),
+    [
+        ("Same.", ("matches_expected", "The policy.", "25")),
+        ("Other.", (None, "The policy.", "25")),
+        ("", (None, None, None)),
+    ],
+)
+def test_a_new_scenario_keeps_what_its_judge_needs(project, viewer, criteria, kept):
+    scenario(project, "a", ["true"], input="Hi", judge="matches_expected", expected_outcome="x")
+    facts = {"scenario": "a", "input": "Hi", "judge": "matches_expected", "criterion": "Same."}
+    fields = {"benchmark_result": facts | {"context": "The policy.", "expected": 25}}
+    write_run(project.path / DEFAULT_RUNS / "run", {"a": "P"}, more=lambda *_: fields)
+    reply = ask(viewer, "test", trials=trial(), test={"id": "b", "contains": "x", "criteria": criteria})
+    new = read_scenario(project.path / reply.json()["file"])
+    assert (new.judge or None, new.context or None, new.expected_outcome or None) == kept
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ const textBlock = (text, kind = "") => h(`pre.block${kind}`, { tabindex: 0 }, te
 const answer = ({ result }) => (result.finalText || result.action) && textBlock(plain(result.finalText || result.action), ".prose");
 
 function task({ events, result }) {
-  const asked = events?.find(isTask)?.message ?? result?.task ?? result?.benchmarkResult?.input;
+  const { chats, input } = result?.benchmarkResult ?? {}; // a chat's first message may be of its history
+  const asked = (chats && input) || (events?.find(isTask)?.message ?? result?.task ?? input);
   return asked != null && textBlock(plain(asked), ".prose.task");
 }
 
