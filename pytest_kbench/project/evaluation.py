@@ -65,15 +65,19 @@ def owner_of(instance_id: str, scenarios: Mapping[str, Scenario]) -> Scenario | 
     return scenarios.get(instance_id)
 
 
-def validated(scenario: dict[str, Any]) -> str:
-    """The text of a new scenario's file, once it has been read as a run would read it."""
+def validated(scenario: dict[str, Any], target: Path) -> str:
+    """The text of a new scenario's file, once it has been read as a run would read it in `target`."""
     text = yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, f"{scenario['id']}.yaml")).write_text(text, encoding="utf-8")
+    judges = target.absolute().parent / "judges"
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "scenarios")).mkdir()
+        Path(scratch, "judges").symlink_to(judges)
+        (file := folder / f"{scenario['id']}.yaml").write_text(text, encoding="utf-8")
         try:
             load_suite(file, {})
         except UsageError as error:
-            raise UsageError(str(error).replace(f"{folder}/", "")) from None
+            message = str(error).replace(f"{folder}/", "").replace(f"{scratch}/judges", str(judges))
+            raise UsageError(message) from None
     return text
 
 

@@ -140,7 +140,7 @@ def propose(
         try:
             scenario = _scenario(candidate, bases)
             file = _free_file(scenario["id"], target, existing, proposal, force)
-            proposal.files[file] = validated(scenario)
+            proposal.files[file] = validated(scenario, target)
         except UsageError as error:
             name = candidate.get("id") if isinstance(candidate, dict) else None
             proposal.problems.append(f"{shortened(name, 80) or f'candidate {number}'}: {error}")

@@ -60,7 +60,7 @@ def import_cases(
             try:
                 if not stdin:
                     _refuse_without_stdin(case, command or [""])
-                text = validated(scenario)
+                text = validated(scenario, target)
             except UsageError as error:
                 reason = re.sub(r"^.*?[.]yaml(:[0-9]+)?:? ", "", str(error))
                 imported.omissions.add(f"because {reason}", case.source)

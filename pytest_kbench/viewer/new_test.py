@@ -57,7 +57,7 @@ def write_scenario(
         "source": "traces",
         "trace_refs": [source],
     }
-    text = validated({key: value for key, value in scenario.items() if value or key == "files"})
+    text = validated({key: value for key, value in scenario.items() if value or key == "files"}, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with open(file, "x", encoding="utf-8") as new:
         new.write(text)

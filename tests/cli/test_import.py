@@ -198,6 +198,13 @@ def test_a_second_import_adds_only_what_is_new_with_the_projects_command(project
     assert (last.code, "6 as already imported" in last.err, "# mine" in edited.read_text()) == (0, True, True)
 
 
+def test_the_judge_may_be_the_projects_own(project):
+    project.write("evals/judges/polite.yaml", "criterion: It is polite.\npass: Kind.\nfail: Curt.\n")
+    project.write("log", lines(chat("Hi", "Hello")))
+    done = project.kbench("import", "log", "--judge=polite")
+    assert done.code == 0 and imported(project)["Hi"]["judge"] == "polite", done
+
+
 SAVED = {
     "crlf and bom": lambda text: ("\ufeff" + text.replace("\n", "\r\n\r\n")).encode(),
     "utf-16": lambda text: text.encode("utf-16"),

@@ -239,14 +239,15 @@ def test_a_trial_becomes_a_scenario_that_runs(project, viewer, page):
 @pytest.mark.parametrize(
     ("criteria", "kept"),
     [
-        ("Same.", ("matches_expected", "The policy.", "25")),
+        ("Same.", ("own", "The policy.", "25")),
         ("Other.", (None, "The policy.", "25")),
         ("", (None, None, None)),
     ],
 )
 def test_a_new_scenario_keeps_what_its_judge_needs(project, viewer, criteria, kept):
-    scenario(project, "a", ["true"], input="Hi", judge="matches_expected", expected_outcome="x")
-    facts = {"scenario": "a", "input": "Hi", "judge": "matches_expected", "criterion": "Same."}
+    project.write("evals/judges/own.yaml", "criterion: Same.\npass: Kind.\nfail: Curt.\n")
+    scenario(project, "a", ["true"], input="Hi", judge="own")
+    facts = {"scenario": "a", "input": "Hi", "judge": "own", "criterion": "Same."}
     fields = {"benchmark_result": facts | {"context": "The policy.", "expected": 25}}
     write_run(project.path / DEFAULT_RUNS / "run", {"a": "P"}, more=lambda *_: fields)
     reply = ask(viewer, "test", trials=trial(), test={"id": "b", "contains": "x", "criteria": criteria})

@@ -85,7 +85,7 @@ function range(trials, key, shown) {
 function gridRow(instance, state) {
   const trial = telling(instance, state), trials = chosenTrials(instance, state);
   const why = trial.flags ? `flagged: ${trial.flags.join(", ")}`
-    : ["ok", "waiting"].includes(trial.status) ? "" : plain(trial.reason ?? trial.cause).trim();
+    : ["ok", "waiting"].includes(trial.status) ? "" : plain(trial.reason ?? trial.cause).trim().replace(/(?<=[\p{L}\d])\n/gu, ";\n");
   return h("tr",
     h("th", { scope: "row" }, h("a", { href: instanceLink(instance, state), tabindex: -1 }, plain(instance.id)),
       isMixed() && h("span.quiet", plain(instance.subject))),
