@@ -141,6 +141,8 @@ class LoopbackServer:
             except OSError:
                 threading.Event().wait(0.05)  # out of descriptors, until some connection ends
                 continue
+            if self._closed:
+                return connection.close()
             self._connections.add(connection)
             threading.Thread(target=self._converse, args=(connection, address), daemon=True).start()
 
