@@ -18,7 +18,6 @@ from pytest_kbench.providers.access import (
     known_providers,
     provider_variables,
 )
-from pytest_kbench.providers.client import Completion, complete
 from pytest_kbench.records.errors import MissingKey, TrialError
 from pytest_kbench.records.harness import ModelAccess
 from pytest_kbench.records.outcome import Outcome, Usage
@@ -203,6 +202,8 @@ def ask_for_object(
         {"role": "system", "content": instructions},
         {"role": "user", "content": record.encode(errors="replace").decode()},
     ]
+    from pytest_kbench.providers.client import Completion, complete  # most runs ask no judge
+
     replies: list[Completion] = []
 
     def ask(left_s: float) -> T:

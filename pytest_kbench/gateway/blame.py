@@ -1,5 +1,7 @@
 """Whose fault a failed call is. An error is a free retry, so the agent must not be able to earn one."""
 
+from __future__ import annotations
+
 import dataclasses
 import heapq
 import json
@@ -7,12 +9,15 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from pytest_kbench.gateway.calls import ModelCall
-from pytest_kbench.providers.failures import ProviderFailure
 from pytest_kbench.records.outcome import ErrorInfo, Outcome, TraceEvent, Usage
 from pytest_kbench.records.status import SCORED, Status
 from pytest_kbench.system.clock import CLOCK
+
+if TYPE_CHECKING:
+    from pytest_kbench.gateway.calls import ModelCall
+    from pytest_kbench.providers.failures import ProviderFailure
 
 _FROM_THE_WIRE = ("model_call", "tool_call", "tool_result")
 _CLAIMED_EXCUSES = ("provider_error", "infra_error", "benchmark_error")

@@ -14,9 +14,6 @@ from pytest_kbench.providers.wires.shapes import MALFORMED, Json, Message, Model
 from pytest_kbench.records.base import timestamp
 from pytest_kbench.records.outcome import ToolCall, TraceEvent, Usage
 
-AGENT = "agent"
-"""The role of the one under test. A judge or a simulator has another."""
-
 
 @dataclass(kw_only=True, eq=False)
 class ModelCall:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_kbench.gateway import AGENT
 from pytest_kbench.gateway.blame import AgentTime, Traffic, settled
-from pytest_kbench.gateway.calls import AGENT, ModelCall
 from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.gateway.routes import (
     Routes,
@@ -33,6 +33,7 @@ from pytest_kbench.system.files import folder_name
 from pytest_kbench.system.secrets import Redactor
 
 if TYPE_CHECKING:
+    from pytest_kbench.gateway.calls import ModelCall
     from pytest_kbench.gateway.replay.player import Replayer
     from pytest_kbench.gateway.replay.recording import RecordingFile, RecordingWriter
     from pytest_kbench.gateway.server import Gateway, Meter
@@ -302,7 +303,7 @@ class TrialModels:
         if not self._settings.replay:
             self._recorder = RecordingWriter(self._file)
 
-    def _rate_limit(self, call: ModelCall) -> RateLimit:
+    def _rate_limit(self, call: "ModelCall") -> RateLimit:
         return RateLimit(
             self._session, f"{call.upstream.base_url} {call.model}", self._settings.rate_limit_per_s
         )

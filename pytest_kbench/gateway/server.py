@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from pytest_kbench.gateway import AGENT
 from pytest_kbench.gateway.blame import AgentTime, Blame, Ruling, Traffic
-from pytest_kbench.gateway.calls import AGENT, ModelCall, Tracer
+from pytest_kbench.gateway.calls import ModelCall, Tracer
 from pytest_kbench.gateway.forwarding import SILENCE_LIMIT_S, Forwarding, pass_on, without_usage_event
 from pytest_kbench.gateway.rate_limit import RateLimit
 from pytest_kbench.gateway.replay.player import Divergence, Replayer

@@ -11,8 +11,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from pytest_kbench.gateway import AGENT
 from pytest_kbench.gateway.blame import Ruling
-from pytest_kbench.gateway.calls import AGENT, ModelCall
+from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.gateway.replay.masking import Mask, replaced
 from pytest_kbench.gateway.replay.recording import (
     LINE_MARK,

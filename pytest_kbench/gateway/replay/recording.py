@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from pytest_kbench.gateway.calls import AGENT, ModelCall
+from pytest_kbench.gateway import AGENT
+from pytest_kbench.gateway.calls import ModelCall
 from pytest_kbench.gateway.replay.masking import Mask, map_strings, replaced
 from pytest_kbench.providers.transport import Response
 from pytest_kbench.providers.wires import payloads_of, without_schema
