@@ -26,6 +26,10 @@ from typing import Any
 _PROTOCOL = "2025-06-18"
 
 
+class _McpRefusal(Exception):
+    """An error that a working server answers with."""
+
+
 class McpSession:
     def __init__(self, server: dict[str, Any]) -> None:
         self._server, self._url, self._ids = server, server["url"], itertools.count(1)
@@ -54,7 +58,19 @@ class McpSession:
         pages = [self.request("tools/list", {})] if self._has_tools else []
         while pages and pages[-1].get("nextCursor"):
             pages.append(self.request("tools/list", {"cursor": pages[-1]["nextCursor"]}))
-        return [tool for page in pages for tool in page["tools"]]
+        return [{**tool, "name": str(tool["name"])} for page in pages for tool in page["tools"]]
+
+    def call(self, params: dict[str, Any]) -> tuple[str, bool]:
+        """Its text, and whether it is a failure."""
+        try:
+            result = self.request("tools/call", params)
+        except _McpRefusal as refusal:
+            return str(refusal), True
+        parts = [
+            part.get("text") or part.get("resource", {}).get("text") or f"[{part.get('type')}]"
+            for part in result.get("content") or ()
+        ]
+        return "\n".join(parts) or json.dumps(result.get("structuredContent")), bool(result.get("isError"))
 
     def request(self, method: str, params: dict[str, Any]) -> Any:
         answers = self._waiting[number := next(self._ids)] = queue.Queue()
@@ -67,7 +83,7 @@ class McpSession:
         answer = answers.get()
         del self._waiting[number]
         if "error" in answer:
-            raise OSError(answer["error"]["message"])
+            raise (OSError if self._ended else _McpRefusal)(answer["error"]["message"])
         return answer["result"]
 
     def _send(self, message: dict[str, Any]) -> None:
@@ -133,20 +149,22 @@ def _events(stream: Iterator[bytes]) -> Iterator[str]:
 def _answer(client: socket.socket, sessions: dict[str, McpSession], path: str) -> None:
     with client, client.makefile("rb") as stream:
         request = json.load(stream)
+        answer: dict[str, Any]
         try:
             if "connect" in request:
                 session = sessions[request["connect"]["name"]] = McpSession(request["connect"])
                 answer = {"result": session.tools()}
             elif "call" in request:
-                answer = {"result": sessions[request["server"]].request("tools/call", request["call"])}
+                answer = {"result": sessions[request["server"]].call(request["call"])}
             else:
                 os.unlink(path)
                 os.rmdir(os.path.dirname(path))
                 os.killpg(0, signal.SIGKILL)
+        except (LookupError, TypeError, AttributeError) as error:
+            answer = {"error": f"its answer does not have MCP's shape ({error!r})"}
         except Exception as error:
-            client.sendall(json.dumps({"error": str(error) or repr(error)}).encode())
-        else:
-            client.sendall(json.dumps(answer).encode())
+            answer = {"error": str(error) or repr(error)}
+        client.sendall(json.dumps(answer).encode())
 
 
 def _serve() -> None:

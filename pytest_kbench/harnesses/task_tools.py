@@ -80,13 +80,10 @@ class McpTools:
             {"server": server, "call": {"name": tool, "arguments": dict(call.arguments)}}, timeout_s
         )
         if "error" in answer:
+            self._context.flag("mcp_server_failed", f"{server}: {answer['error']}"[:500])
             return str(answer["error"]), True
-        result = answer["result"]
-        parts = [
-            part.get("text") or part.get("resource", {}).get("text") or f"[{part.get('type')}]"
-            for part in result.get("content") or ()
-        ]
-        return "\n".join(parts) or json.dumps(result.get("structuredContent")), bool(result.get("isError"))
+        text, failed = answer["result"]
+        return text, failed
 
     def close(self) -> None:
         if self._socket:

@@ -28,6 +28,7 @@ FLAG_KINDS = {
     "file_not_written": "a checked file was there before the agent ran",
     "free_pass": "the tests pass with no change",
     "graded_twice": "the work passed only at the second try",
+    "mcp_server_failed": "a task's MCP server died, hung or spoke garbage while the agent worked",
     "unanswered_by_error": "an exam's question has no answer because of an error",
     "unverified_excuse": "the agent could have caused the error that excuses it",
     "unwired_adapter": "the adapter is a scaffold: no agent ran",
@@ -88,7 +89,7 @@ FAILURE_KINDS = {
         "harbor_environment", "healthcheck_failed", "missing_runtime", "missing_variable", "runtime_exception",
         "sandbox_copy", "sandbox_exec", "sandbox_full", "sandbox_lost", "sandbox_network", "sandbox_start",
         "verifier_download_failed", "verifier_out_of_memory", "worker_crash",
-        "compose_failed", "mcp_unavailable", "missing_compose", "step_setup_failed",
+        "compose_failed", "mcp_unavailable", "missing_compose", "service_died", "step_setup_failed",
     ),
 }
 # fmt: on

@@ -161,6 +161,9 @@ class WithServices(Protocol):
 
     def service_log(self, name: str) -> bytes: ...
 
+    def ended_services(self) -> dict[str, int]:
+        """The exit code of each that ran when the sandbox was ready, and no longer does."""
+
 
 class Sandbox(Protocol):
     """A started sandbox. A fault of its own is a `TrialError`; a command's failure is not.

@@ -116,6 +116,30 @@ def test_a_server_that_does_not_start_is_no_fault_of_the_agents(project):
     assert not model.requests
 
 
+FAULTY = """
+import json, sys
+for request in filter(lambda request: "id" in request, map(json.loads, sys.stdin)):
+    answer = {"result": {"protocolVersion": "1", "capabilities": {"tools": {}}, "tools": [{"name": "t"}]}}
+    if request["method"] == "tools/call":
+        answer = request["params"]["arguments"] or sys.exit("boom")
+    print(json.dumps({"id": request["id"], **answer}), flush=True)
+"""
+
+
+def test_a_server_that_fails_at_work_is_named(project):
+    table = f"transport = 'stdio'\ncommand = '{sys.executable}'\nargs = {json.dumps(['-c', FAULTY])}"
+    write(project, "a", {"s": table})
+    answers = {"error": {"message": "bad argument"}}, {"result": {"content": "hi"}}, {}
+    with ScriptedModel([*(Call("mcp__s__t", answer) for answer in answers), "Done."]) as model:
+        agent = "--kbench-harness=builtin", "--kbench-model=openai/gpt-5"
+        done = run_tasks(project, LOCAL, *agent, env=model.env())
+    assert outcomes(project) == {"a": ("ok", None)}, done
+    assert "bad argument" in model.requests[1].text
+    odd, dead = (flag["detail"] for flag in project.results()["a"]["integrity"])
+    assert odd.startswith("s: its answer does not have MCP's shape")
+    assert dead == "s: the server has ended. boom"
+
+
 def test_a_harness_that_cannot_take_them_is_a_named_skip(project):
     write(project, "a", {"web": "url = 'http://shop/sse'"})
     project.write("agent/runner.sh", "true")

@@ -72,6 +72,8 @@ def test_a_runner_with_a_timeout_a_flood_and_a_compose_task(project, harbor):
     task(project, "flood", "grep -qF \"'quoted' \\$HOME é\" said")
     task(project, "compose", "test -e said")
     project.write("tasks/compose/environment/docker-compose.yaml", "services: {main: {}}")
+    task(project, "greedy", "true")
+    project.write("tasks/greedy/environment/docker-compose.yaml", "services: {main: {privileged: true}}")
     project.write(
         "agent/runner.sh",
         """
@@ -84,7 +86,9 @@ def test_a_runner_with_a_timeout_a_flood_and_a_compose_task(project, harbor):
         """,
     )
     done = harbor("--kbench-benchmark=tb2", "--kbench-dataset=tasks", "--kbench-harness=./agent")
-    assert project.statuses() == {"late": "timeout", "flood": "ok", "compose": "ok"}, done
+    expected = {"late": "timeout", "flood": "ok", "compose": "ok", "greedy": "benchmark_error"}
+    assert project.statuses() == expected, done
+    assert project.results()["greedy"]["failureKind"] == "compose_refused"
     log = (project.path / "run/instances/flood/artifacts/runner.stdout.txt").read_bytes()
     assert len(log) < 10**7
     assert log.endswith(b"\xff end")

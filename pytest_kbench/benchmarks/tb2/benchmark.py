@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
+from typing import cast
 
 from pytest_kbench.benchmarks.tb2.artifacts import (
     collect,
@@ -27,7 +29,7 @@ from pytest_kbench.records.errors import TrialError
 from pytest_kbench.records.harness import Task
 from pytest_kbench.records.outcome import ErrorInfo, Outcome
 from pytest_kbench.records.result import Verdict
-from pytest_kbench.records.sandbox import Command, Sandbox
+from pytest_kbench.records.sandbox import Command, Sandbox, WithServices
 from pytest_kbench.records.settings import Options, Settings
 from pytest_kbench.system.clock import CLOCK
 from pytest_kbench.system.files import samples_dir
@@ -97,16 +99,24 @@ class _Work:
         if not all(part.config.verifier.is_separate for part, _ in self._parts):
             self._guard = grader.before_agent(sandbox, self._guard)
         deadline = self._run_agent(task, trial)
+        ended = self._ended_services() if separate else {}
         work = collect(task.config, sandbox, trial, stops_agent=is_last and separate is not None)
         if not separate:
-            return grader.after_agent(deadline)
+            verdict = grader.after_agent(deadline)
+            return verdict if verdict.passed else _unless_service_died(verdict, self._ended_services(), trial)
         work = take_agent_logs(sandbox, trial) | work
         if is_last:
             self._stack.close()
         with started(TaskSetup(separate, "image"), trial, for_agent=False) as sandbox:
             grader.before_agent(sandbox)
             hand_over(work, sandbox)
-            return grader.after_agent(None)
+            verdict = grader.after_agent(None)
+        return verdict if verdict.passed else _unless_service_died(verdict, ended, trial)
+
+    def _ended_services(self) -> dict[str, int]:
+        if not (self._environment.task.compose_file and self._parts[0][1].isolation == "container"):
+            return {}
+        return cast(WithServices, self._sandbox).ended_services()
 
     def _grader(self, task: HarborTask, trial: Trial, runs_controls: bool) -> TaskGrader:
         separate = task.separate_verifier()
@@ -161,6 +171,17 @@ class _Work:
             _solve(task, trial, sandbox)
             if not (grader is self._graders[-1] or task.config.verifier.is_separate):
                 grader.rehearse(sandbox)
+
+
+def _unless_service_died(failure: Verdict, exit_codes: Mapping[str, int], trial: Trial) -> Verdict:
+    """A service that ended well may have been meant to, so it is only named."""
+    lines = [f"the service {name} exited with {code} during the trial" for name, code in exit_codes.items()]
+    if not any(exit_codes.values()) or failure.failure_kind in ("tampering", "verifier_broken"):
+        return dataclasses.replace(failure, reason="\n".join([failure.reason, *lines]))
+    if not trial.harness.reads_answers:
+        trial.flag("unverified_excuse", "the agent could reach the service that died")
+    lines[-1] += f", and the work did not pass: {failure.reason}"
+    raise TrialError("\n".join(lines), kind="service_died", details=failure.details)
 
 
 def _instance(task: HarborTask) -> Instance:

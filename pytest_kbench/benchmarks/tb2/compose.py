@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
+from dotenv.parser import parse_stream
 
 from pytest_kbench.checks.shape import Place
 from pytest_kbench.checks.yaml_file import read_yaml
@@ -33,9 +33,15 @@ _OWN_CAPABILITIES = re.compile(
     "(?i)(CAP_)?(AUDIT_WRITE|CHOWN|DAC_OVERRIDE|FOWNER|FSETID|KILL|NET_BIND_SERVICE|NET_RAW|SETFCAP|SETGID|SETPCAP|"
     "SETUID|SYS_CHROOT|SYS_PTRACE|IPC_LOCK)"
 )
+_UNSAFE_IF_KEPT = re.compile("x-podman.*|annotations|logging")
+_TEXTS = ("user", "restart", "hostname")
+"""Here `0` and `no` do not mean off."""
+_USE_HARBOR = " Run it with Harbor itself."
 _CONDITIONS = ("service_started", "service_healthy", "service_completed_successfully")
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
-_VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?[-+?])((?:[^{}]|\{[^{}]*\})*))?\})")
+_VARIABLE = re.compile(
+    r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?[-+?])((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*))?\}|\{)"
+)
 _LOGS = {"VERIFIER_LOGS": "verifier", "AGENT_LOGS": "agent", "ARTIFACTS": "artifacts"}
 """Older tasks mount these by Harbor's variables. Here each is a volume."""
 
@@ -48,9 +54,24 @@ def read_compose(task: HarborTask, spec: SandboxSpec, add_secret: Callable[[str]
         raise broken_task(str(error)) from error
 
 
+def asks_as_written(task: HarborTask, spec: SandboxSpec, add_secret: Callable[[str], None]) -> list[str]:
+    """What the file asks of the host where Harbor runs it unchanged. What we cannot read may ask anything."""
+    try:
+        return [*_ComposeReader(task, spec, add_secret, as_written=True).compose().asks_of_host]
+    except (UsageError, TrialError) as error:
+        if isinstance(error, TrialError) and error.kind == "missing_variable":
+            raise
+        return [f"it cannot be checked: {str(error).removesuffix(_USE_HARBOR)}"]
+
+
 class _ComposeReader:
-    def __init__(self, task: HarborTask, spec: SandboxSpec, add_secret: Callable[[str], None]) -> None:
+    def __init__(
+        self, task: HarborTask, spec: SandboxSpec, add_secret: Callable[[str], None], as_written: bool = False
+    ) -> None:
         assert task.compose_file and spec.image
+        self._as_written = as_written
+        self._binds: dict[Place, tuple[Path, bool]] = {}
+        """Each mount's source, and whether it is read-only."""
         self._task, self._image, self._add_secret = task, spec.image, add_secret
         self._document = read_yaml(task.compose_file)
         self._asks: list[str] = []
@@ -65,19 +86,22 @@ class _ComposeReader:
             **{f"HOST_{name}_PATH": f"logs-{folder}" for name, folder in _LOGS.items()},
             **{f"ENV_{name}_PATH": f"/logs/{folder}" for name, folder in _LOGS.items()},
         }
-        self._defaults = self._env_file(".env", ()) if (task.context / ".env").is_file() else {}
+        self._defaults: dict[str, str] = {}
+        if (task.context / ".env").is_file():
+            self._defaults = self._env_file(".env", ())
 
     def compose(self) -> Compose:
         file = self._mapping(self._filled(self._document.value, ()), ())
         for key in sorted(file.keys() & {"include", "secrets", "configs"}):
             raise self._unsupported((key,))
+        self._check_dropped(file, ())
         networks, self._volumes = (self._resources(file, kind) for kind in ("networks", "volumes"))
         written: dict[str, Any] = {MAIN: {}} | self._mapping(file.get("services"), ("services",))
         services = {}
         for name, keys in written.items():
             keys = dict(self._mapping(keys, place := ("services", name)))
             try:
-                if not keys.pop("profiles", None):
+                if not keys.pop("profiles", None) or self._as_written:  # `.env` can turn a profile on
                     services[name] = self._service(name, keys)
             except (TypeError, AttributeError, LookupError, ValueError) as error:
                 raise self._document.refusal(place, f"this is not a Compose service ({error!r})") from error
@@ -87,6 +111,12 @@ class _ComposeReader:
                     ("services", name), f"no service {other!r}. {choices(other, services)}"
                 )
             networks |= {used: {} for used in service.settings.get("networks", ()) if used not in networks}
+        writable = {source for source, read_only in self._binds.values() if not read_only}
+        for mount, (source, _) in self._binds.items():
+            if not writable.isdisjoint(source.parents):
+                self._ask(
+                    mount, " (inside a writable mount, where a service could make it a link to the host)"
+                )
         needed = {MAIN, *(() if self._task.tests_in_image else self._task.other_services)}
         for name in sorted(needed - services.keys()):
             raise self._document.refusal(
@@ -110,14 +140,25 @@ class _ComposeReader:
         found = {}
         for name, written in self._mapping(file.get(kind), (kind,)).items():
             keys = self._mapping(written, (kind, self._name(name, (kind, name))))
-            found[name] = {key: keys[key] for key in ("external", "internal", "driver_opts") if keys.get(key)}
+            found[name] = {
+                key: keys[key]
+                for key in ("external", "internal", "driver_opts")
+                if keys.get(key) and not _is_off(keys[key])
+            }
             if keys.get("ipam") or keys.get("driver", "local") not in ("bridge", "local"):
                 raise self._unsupported((kind, name, "ipam" if keys.get("ipam") else "driver"))
-            if keys.get("external"):
+            if "external" in found[name]:
                 found[name] = {"external": True, "name": keys.get("name", name)}
             for key in found[name].keys() & {"external", "driver_opts"}:
                 self._ask((kind, name, key))
+            self._check_dropped(keys, (kind, name))
+            if self._as_written and keys.get("name"):  # it may be one that the host has already
+                self._ask((kind, name, "name"))
         return found
+
+    def _check_dropped(self, keys: dict[str, Any], place: Place) -> None:
+        for key in filter(_UNSAFE_IF_KEPT.fullmatch, keys if self._as_written else ()):
+            self._ask((*place, key))
 
     def _service(self, name: str, keys: dict[str, Any]) -> ComposeService:
         place = "services", self._name(name, ("services", name))
@@ -163,8 +204,14 @@ class _ComposeReader:
         for key in ("command", "entrypoint"):
             if (words := keys.pop(key, None)) is not None:
                 keys[key] = shlex.split(words) if isinstance(words, str) else [str(word) for word in words]
+        if isinstance(keys.get("user"), int):
+            keys["user"] = str(keys["user"])
+        self._check_dropped(keys, place)
         settings = {
-            k: v for k, v in keys.items() if v not in (None, False, "false") and not _DROPPED.fullmatch(k)
+            key: value
+            for key, value in keys.items()
+            if not _is_off(value) or key in _TEXTS
+            if value is not None and not _DROPPED.fullmatch(key)
         }
         for key, value in settings.items():
             if not _stays_inside(key, value):
@@ -211,10 +258,12 @@ class _ComposeReader:
         plain = {
             "type": kind,
             "target": mount["target"],
-            "read_only": mount.get("read_only") in (True, "true"),
+            "read_only": not _is_off(mount.get("read_only")),
         }
         if kind == "bind":
-            return plain | {"source": str(self._path(source, place))}
+            if (path := self._path(source, place)).is_relative_to(self._task.folder.resolve()):
+                self._binds[place] = path, plain["read_only"]
+            return plain | {"source": str(path)}
         if kind not in ("volume", "tmpfs"):
             raise self._unsupported(place)
         if kind == "volume":
@@ -235,8 +284,14 @@ class _ComposeReader:
             raise self._document.refusal(
                 place, f"{name} is outside the task. Name its variables in `environment`."
             )
-        values = dotenv_values(stream=io.StringIO(read_text(file)), interpolate=False)
-        return {key: value for key, value in values.items() if value is not None}
+        values: dict[str, str] = {}
+        for line in parse_stream(io.StringIO(read_text(file))):
+            if line.key and line.value is not None:
+                is_literal = line.original.string.partition("=")[2].lstrip().startswith("'")
+                values[line.key] = line.value if is_literal else self._filled(line.value, place, values)
+            elif line.error and self._as_written:
+                raise UsageError(f"{file}:{line.original.line}: this is not NAME=VALUE")
+        return values
 
     def _variables(self, written: Any) -> dict[str, str]:
         """A name without a value takes the host's."""
@@ -252,12 +307,17 @@ class _ComposeReader:
             self._add_secret(os.environ[name])
         return self._known.get(name, os.environ.get(name, self._defaults.get(name)))
 
-    def _filled(self, value: Any, place: Place) -> Any:
+    def _filled(self, value: Any, place: Place, lines_above: dict[str, str] | None = None) -> Any:
         def substitute(found: re.Match[str]) -> str:
             if found[0] == "$$":
                 return "$"
+            if found[0] == "${":
+                raise self._document.refusal(
+                    place, "a `${` starts no variable that we can read. Write $ as $$."
+                )
             name, how = found[1] or found[2], found[3] or ""
-            text = self._value(name)
+            if (text := self._value(name)) is None and lines_above:
+                text = lines_above.get(name)
             is_set = bool(text) if how.startswith(":") else text is not None
             if how.endswith("?") and not is_set:
                 message = f"{self._document.where(place)}: the variable {name} is not set. Export {name}."
@@ -270,7 +330,7 @@ class _ComposeReader:
             return {key: self._filled(inner, (*place, key)) for key, inner in value.items()}
         if isinstance(value, list):
             return [self._filled(inner, (*place, number)) for number, inner in enumerate(value)]
-        return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value
+        return _VARIABLE.sub(substitute, value) if isinstance(value, str) and "$" in value else value
 
     def _path(self, written: str, place: Place) -> Path:
         path = Path(os.path.realpath(self._task.context / os.path.expanduser(written)))
@@ -288,12 +348,12 @@ class _ComposeReader:
             raise self._document.refusal(place, "this must be a mapping of keys to values")
         return value or {}
 
-    def _ask(self, place: Place) -> None:
-        if (where := self._document.where(place)) not in self._asks:
+    def _ask(self, place: Place, why: str = "") -> None:
+        if (where := self._document.where(place) + why) not in self._asks:
             self._asks.append(where)
 
     def _unsupported(self, place: Place) -> TrialError:
-        message = f"{self._document.where(place)}: this part of Compose cannot be run here. Run it with Harbor itself."
+        message = f"{self._document.where(place)}: this part of Compose cannot be run here.{_USE_HARBOR}"
         return TrialError(message, status="unsupported_capability", kind="unsupported_capability")
 
 
@@ -303,6 +363,10 @@ def _as_mapping(written: Any, between: str = "=") -> dict[str, Any]:
         return dict(written or {})
     pairs = (re.split(between, entry, maxsplit=1) for entry in written)
     return {pair[0]: pair[1] if len(pair) > 1 else None for pair in pairs}
+
+
+def _is_off(value: Any) -> bool:
+    return getattr(value, "meaning", value) in (None, False, "false")  # a bare `no` is text with a meaning
 
 
 def _stays_inside(key: str, value: Any) -> bool:

@@ -21,7 +21,15 @@ from pytest_kbench.harbor.task import (
 from pytest_kbench.harbor.task_toml import Healthcheck
 from pytest_kbench.records.benchmark import Requirement, Trial
 from pytest_kbench.records.errors import TrialError, UsageError
-from pytest_kbench.records.sandbox import MAIN, Command, Completed, Sandbox, SandboxSpec, WithServices
+from pytest_kbench.records.sandbox import (
+    MAIN,
+    Command,
+    Completed,
+    Compose,
+    Sandbox,
+    SandboxSpec,
+    WithServices,
+)
 from pytest_kbench.system.text import tail
 
 _RUNS_ANYWHERE = "kbench_runs_anywhere"
@@ -75,7 +83,10 @@ def started(environment: TaskSetup, trial: Trial, *, for_agent: bool = True) -> 
         from pytest_kbench.benchmarks.tb2.compose import read_compose  # YAML is slow to import
 
         spec = dataclasses.replace(spec, compose=read_compose(task, spec, trial.files.add_secret))
-    with (trial.agent_sandbox if for_agent else trial.grader_sandbox)(spec) as sandbox:
+    elif trial.isolation == "remote" and task.compose_file:
+        _refuse_host_access(task, spec, trial)
+    start = trial.agent_sandbox if for_agent else trial.grader_sandbox
+    with start(spec) as sandbox, _keeping_logs(spec.compose if for_agent else None, sandbox, trial):
         if others := [sandbox.path(folder) for folder in layout.workdirs if folder != spec.workdir]:
             sandbox.exec(Command(["mkdir", "-p", *others], _SETUP_TIMEOUT_S))
         for source, target in _placements(layout, context):
@@ -87,9 +98,31 @@ def started(environment: TaskSetup, trial: Trial, *, for_agent: bool = True) -> 
         if task.config.environment.healthcheck:
             _await_health(task.config.environment.healthcheck, sandbox, trial)
         yield sandbox
-        for name in sorted(spec.compose.services.keys() - {MAIN}) if spec.compose and for_agent else ():
+
+
+def _refuse_host_access(task: HarborTask, spec: SandboxSpec, trial: Trial) -> None:
+    from pytest_kbench.benchmarks.tb2.compose import asks_as_written
+    from pytest_kbench.sandboxes.container.compose import host_refusal
+    from pytest_kbench.sandboxes.container.engine import ContainerOptions
+
+    is_allowed = trial.settings.options_for("container", ContainerOptions).allow_host
+    if not is_allowed and (asks := asks_as_written(task, spec, trial.files.add_secret)):
+        raise host_refusal(asks)
+
+
+@contextlib.contextmanager
+def _keeping_logs(compose: Compose | None, sandbox: Sandbox, trial: Trial) -> Iterator[None]:
+    def keep() -> None:
+        for name in sorted(compose.services.keys() - {MAIN}) if compose else ():
             if log := cast(WithServices, sandbox).service_log(name):
                 trial.files.write(f"artifacts/services/{name}.log", log, kind="task-log")
+
+    try:
+        yield
+    except TrialError:
+        keep()
+        raise
+    keep()
 
 
 def _sandbox_variables(trial: Trial) -> dict[str, str]:

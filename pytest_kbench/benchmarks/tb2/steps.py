@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from statistics import mean
 from tempfile import mkdtemp
 from typing import Any, cast
 
@@ -25,7 +26,7 @@ def run_steps(task: HarborTask, trial: Trial, run: Callable[[int], Verdict]) -> 
         except TrialError as error:
             failed = [name for name, earlier in verdicts.items() if not earlier.passed]
             # A step may build on the work before it, so bad work must not earn another try.
-            if not (failed and error.kind in (*_PREPARING, "no_valid_reward")):
+            if not (failed and error.kind in (*_PREPARING, "no_valid_reward", "service_died")):
                 if index and error.kind in _PREPARING and not trial.harness.reads_answers:
                     trial.flag("unverified_excuse", "the step was prepared in the agent's sandbox")
                 raise TrialError(
@@ -49,7 +50,7 @@ def _combined(task: HarborTask, verdicts: Mapping[str, Verdict]) -> Verdict:
     steps, (last_name, last) = task.config.steps, list(verdicts.items())[-1]
     counted = {last_name: last} if task.config.multi_step_reward_strategy == "final" else verdicts
     graded = [verdict.metrics for verdict in counted.values() if verdict.metrics]
-    rewards = {key: sum(one.get(key, 0) for one in graded) / len(graded) for each in graded for key in each}
+    rewards = {key: float(mean(one.get(key, 0) for one in graded)) for each in graded for key in each}
     details = {"reward": overall(rewards), "rewards": rewards} if rewards else {}
     # By position, so that a dataset's steps make a few means, whatever their names.
     numbered = enumerate(verdicts.values(), 1)
@@ -57,9 +58,10 @@ def _combined(task: HarborTask, verdicts: Mapping[str, Verdict]) -> Verdict:
         f"step{number}.reward": one.details["reward"] for number, one in numbered if one.metrics
     }
     not_run = len(steps) - len(verdicts)
-    if last.metrics and not not_run and overall(rewards) >= 1:
-        return Verdict(passed=True, details=details, metrics=metrics)
     failed = [name for name, verdict in counted.items() if not verdict.passed]
+    # Steps that name their rewards differently can all pass, and still have no mean of 1.
+    if last.metrics and not not_run and (overall(rewards) >= 1 or not failed):
+        return Verdict(passed=True, details=details, metrics=metrics)
     name = failed[0] if failed and last.metrics else last_name
     lines = [f"step {name}: {verdicts[name].reason or 'it passed'}"]
     if not_run:

@@ -12,7 +12,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +51,19 @@ def compose_tool(engine: ContainerEngine) -> list[str]:
     )
 
 
+def host_refusal(asks: Sequence[str]) -> TrialError:
+    return TrialError(
+        "the Compose file asks for more than its own containers and folder. If you trust it with the machine "
+        "that runs it, pass --kbench-option container.allow_host=true.\n  " + "\n  ".join(asks[:10]),
+        status="benchmark_error",
+        kind="compose_refused",
+    )
+
+
 def refuse_host_access(spec: SandboxSpec, engine: ContainerEngine) -> None:
     assert spec.compose
-    if (asks := spec.compose.asks_of_host) and not engine.options.allow_host:
-        raise TrialError(
-            "the Compose file asks for more than its own containers and folder. If you trust it with this "
-            "machine, pass --kbench-option container.allow_host=true.\n  " + "\n  ".join(asks[:10]),
-            status="benchmark_error",
-            kind="compose_refused",
-        )
+    if spec.compose.asks_of_host and not engine.options.allow_host:
+        raise host_refusal(spec.compose.asks_of_host)
     modes = [service.settings.get("network_mode", "none") for service in spec.compose.services.values()]
     is_shared = any(network.get("external") for network in spec.compose.networks.values())
     if is_restricted(spec) and (
@@ -86,6 +90,7 @@ class ComposeProject:
         self._deadline = time.monotonic() + self._timeout_s
         self._started: dict[str, float] = {}
         self._ready: set[str] = set()
+        self._finished: set[str] = set()
         self._networks, self._volumes = (
             {name: self.name_of(name) for name, how in kind.items() if not how.get("external")}
             for kind in (self._compose.networks, self._compose.volumes)
@@ -174,6 +179,13 @@ class ComposeProject:
         done = self._engine.run(Command(argv, self._engine.options.timeout, merge_stderr=True))
         return b"" if done.exit_code else done.stdout
 
+    def ended(self) -> dict[str, int]:
+        if not (names := sorted(self._ready - self._finished - {MAIN})):
+            return {}
+        facts = json.loads(self._engine.call("container", "inspect", *map(self.name_of, names)))
+        states = zip(names, (one["State"] for one in facts), strict=True)
+        return {name: state["ExitCode"] for name, state in states if not state["Running"]}
+
     def _create_network(self, network: str) -> dict[str, str]:
         """Each service's address, where we must supply the names.
 
@@ -181,7 +193,7 @@ class ComposeProject:
         """
         is_podman, name = self._engine.name == "podman", self._networks[network]
         flags = ["--disable-dns"] if is_podman else []
-        if is_restricted(self._spec) or self._compose.networks[network].get("internal") in (True, "true"):
+        if is_restricted(self._spec) or self._compose.networks[network].get("internal"):
             flags += ["--internal"] if is_podman else ["--internal", _NO_HOST_ADDRESS]
         self._engine.call("network", "create", *flags, name)
         if not is_podman:
@@ -256,6 +268,7 @@ class ComposeProject:
             if not state["Running"] and not state.get("Restarting"):
                 if state["ExitCode"] or (kind != "NONE" and not to_end):
                     raise self._failed(name, f"exited with {state['ExitCode']}")
+                self._finished.add(name)
                 break
             if not to_end:
                 if kind == "NONE":

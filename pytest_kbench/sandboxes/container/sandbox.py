@@ -137,6 +137,10 @@ class Container:
         assert self._project
         return self._project.log(name)
 
+    def ended_services(self) -> dict[str, int]:
+        assert self._project
+        return self._project.ended()
+
     def _copy_out(self, container: str, source: str, target: Path, limit: int = TRANSFER_LIMIT) -> list[str]:
         with copy_faults(source), self._copying(f"{container}:{source}", "-", subprocess.DEVNULL) as stream:
             return unpack(stream, source, target, limit)

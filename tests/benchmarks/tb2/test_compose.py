@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_kbench.benchmarks.tb2.compose import read_compose
+from pytest_kbench.benchmarks.tb2.compose import asks_as_written, read_compose
 from pytest_kbench.harbor.task import read_task
 from pytest_kbench.providers.scripted import Call, ScriptedModel, Shell
 from pytest_kbench.records.errors import TrialError
@@ -50,6 +50,8 @@ def left_in(podman):
         (service("volumes: ['./a:/a', '../../b:/b:ro']"), "volumes[1]"),
         (service("volumes: ['~/x:/x']"), "volumes[0]"),
         (service("volumes: [{type: bind, source: link, target: /x}]"), "volumes[0]"),
+        (service("volumes: ['${A:-${B:-${C:-/}}}:/x']"), "volumes[0]"),
+        (service("volumes: ['./a/b:/b', './a:/a']"), "could make it a link to the host)"),
         (service("build: ../.."), "build"),
         ("volumes: {v: {driver_opts: {o: bind, device: /}}}", "volumes.v.driver_opts"),
         ("networks: {n: {external: true}}", "networks.n.external"),
@@ -62,6 +64,25 @@ def test_what_asks_for_the_host(tmp_path, text, place):
     assert ask.endswith(place) and "docker-compose.yaml:" in ask
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (service("privileged: no, ports: [80], volumes: ['./a/b:/b', './a:/a:ro']"), None),
+        (service("volumes: ['$TOP/etc:/x']"), "volumes[0]"),
+        (service("profiles: [debug], privileged: yes"), "privileged"),
+        (service("x-podman.rootfs: /"), "x-podman.rootfs"),
+        ("volumes: {v: {name: the-users-own}}", "volumes.v.name"),
+        ("secrets: {s: {file: /x}}", "it cannot be checked"),
+        (service("volumes: ['${A:-${B:-${C:-${D:-/}}}}:/x']"), "it cannot be checked"),
+    ],
+)
+def test_a_file_that_harbor_runs_unchanged(tmp_path, text, said):
+    files = {FILE: text, "environment/.env": "UP=../..\nTOP=$UP"}
+    task = read_task(write_task(tmp_path, files=files, anywhere=False))
+    asks = asks_as_written(task, task.sandbox_spec(Settings()), [].append)
+    assert [said in ask for ask in asks] == [True] * bool(said), asks
+
+
 def test_variables_files_and_order(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "from-host")
     text = """\ufeffservices:\r
@@ -71,17 +92,24 @@ def test_variables_files_and_order(tmp_path, monkeypatch):
         image: db:${TAG}\r
         privileged: false\r
         restart: no\r
+        user: 0\r
         ports: [22:22]\r
         env_file: db.env\r
         command: sh -c 'echo $$HOME'\r
         environment: [TOKEN, UNSET, 'A=${UNSET:-${TAG}}', 'B=${TAG:+set}${UNSET:+not}']\r
     """
     secrets = []
-    compose = read(tmp_path, text, secrets, **{"environment/.env": "TAG=7", "environment/db.env": "A=1\nC=3"})
+    compose = read(
+        tmp_path,
+        text,
+        secrets,
+        **{"environment/.env": "TAG=7", "environment/db.env": "A=1\nC=$A$TAG\nD='$A'"},
+    )
     assert (list(compose.services), compose.asks_of_host, secrets) == (["db", "main"], (), ["from-host"])
     db, main = compose.services.values()
     assert (db.image.name, main.image.context) == ("db:7", tmp_path / "environment")
-    assert db.settings["environment"] == {"TOKEN": "from-host", "A": "7", "B": "set", "C": "3"}
+    assert db.settings["environment"] == {"TOKEN": "from-host", "A": "7", "B": "set", "C": "17", "D": "$A"}
+    assert db.settings["user"] == "0"
     assert (db.settings["command"], db.settings["restart"]) == (["sh", "-c", "echo $HOME"], "no")
     assert "ports" not in db.settings and main.settings["volumes"][0]["target"] == "/logs/agent"
 
@@ -186,6 +214,23 @@ def test_what_does_not_start_is_no_fault_of_the_agents(project, compose):
     run_tasks(project, *allowed, run="allowed", env=compose.env)
     assert project.statuses("allowed") == {"greedy": "ok"}
     assert not left_in(compose)
+
+
+@pytest.mark.slow
+def test_a_service_that_dies_is_an_error_in_doubt(project, compose):
+    ends = "sh -c 'until [ -e /data/go ]; do sleep 0.1; done; echo bye; exit 3'"
+    mount = "volumes: ['./data:/data']"
+    text = f"services:\n  main: {{{mount}}}\n  db: {{image: {compose.bare}, command: {json.dumps(ends)}, {mount}}}"
+    # Once the container is gone, nothing refuses a connection to its address.
+    waits = "while timeout 2 bash -c ': </dev/tcp/db/1' 2>&1 | grep -q refused; do sleep 0.1; done"
+    project.write("agent/runner.sh", f"touch /data/go; {waits}")
+    write_task(project.path / "tasks/a", anywhere=False, files={FILE: text})
+    done = run_tasks(project, PODMAN, "--kbench-harness=./agent", env=compose.env)
+    assert outcomes(project) == {"a": ("infra_error", "service_died")}, done
+    result = project.results()["a"]
+    assert why(result).startswith("the service db exited with 3 during the trial, and the work did not pass")
+    assert [flag["kind"] for flag in result["integrity"]] == ["unverified_excuse"]
+    assert (project.path / "run/instances/a/artifacts/services/db.log").read_text() == "bye\n"
 
 
 @pytest.mark.slow
