@@ -140,6 +140,8 @@ class _AcpStreams:
                 if len(self.log) < _LOG_LIMIT:
                     self.updates.read(message["params"]["update"])
         elif "id" in message:
+            if not isinstance(error := message.get("error"), dict | None):  # the SDK would stop listening
+                message["error"] = {"message": str(error)}
             self._inbox.put_nowait(message)
 
     def _note(self, line: bytes) -> None:

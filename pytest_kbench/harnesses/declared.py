@@ -199,7 +199,11 @@ class DeclaredAgent(Harness):
     @functools.cached_property
     def _setup(self) -> AgentSetup | None:
         declared, folder, name = self._declared, self._folder, self.info.name
-        if declared.setup is None and folder and (own := AgentSetup.of_folder(name, folder, self._settings)):
+        version = f"VERSION={declared.version}; " if declared.version else ""
+        own = (
+            declared.setup is None and folder and AgentSetup.of_folder(name, folder, self._settings, version)
+        )
+        if own:
             return own
         if not (declared.setup or folder):
             return None

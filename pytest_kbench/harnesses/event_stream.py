@@ -17,7 +17,7 @@ Event = dict[str, Any]
 
 LONGEST_LINE = 32 * 2**20
 
-ODD_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+ODD_SHAPE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 """What reading an event raises when a known field has changed its form. Such an event is skipped."""
 
 

@@ -83,7 +83,9 @@ class AgentSetup:
         self._installs: dict[Isolation, Path] = {}
 
     @classmethod
-    def of_folder(cls, name: str, folder: AgentFolder, settings: Settings) -> "AgentSetup | None":
+    def of_folder(
+        cls, name: str, folder: AgentFolder, settings: Settings, prelude: str = ""
+    ) -> "AgentSetup | None":
         """None without a `setup.sh`, or if the agent's entry runs that by itself."""
         file = folder.path / "setup.sh"
         if settings.options_for("setup", SetupOptions).skip or not file.is_file():
@@ -92,10 +94,12 @@ class AgentSetup:
             script, entry = (one.read_text("utf-8-sig", "surrogateescape") for one in (file, folder.entry))
         except OSError as error:
             raise UsageError(f"--kbench-harness: cannot read {error.filename}: {error.strerror}.") from error
-        if re.search(r"""(?m)^[^#\n]*(/|\bbash |\bsh |\bsource |\. )["']?setup\.sh\b""", entry):
+        runs_it = re.search(r"""(?m)^[^#\n]*(/|\bbash |\bsh |\bsource |\. )["']?setup\.sh\b""", entry)
+        # An entry that waits for our variable may still name the file, as in a message.
+        if runs_it and ("SETUP_DIR" not in entry or re.search(r"\bSETUP_DIR ?:?=", entry)):
             return None
         hint = f"\nIf {file} is not meant for kbench, add --kbench-option setup.skip=true."
-        return cls(name, script, settings, folder=folder, hint=hint)
+        return cls(name, prelude + script, settings, folder=folder, hint=hint)
 
     def ensure(self, place: SetupPlace) -> None:
         provider = place.provider()

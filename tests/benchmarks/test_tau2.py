@@ -136,10 +136,14 @@ def test_whose_fault_it_is_and_the_next_trial_still_runs(stand_in, kbench_script
         ("--kbench-dataset=retail", "FileNotFoundError: retail/tasks.json\nIt reads its data from"),
         ("--kbench-option=tau2.split=dev", "mock has no split 'dev'"),
         ("--kbench-option=tau2.python=nowhere/python", "nowhere/python is no Python interpreter"),
+        ("--kbench-option=tau2.python=~no-such-user/python", "is no Python interpreter"),
+        ("--kbench-option=tau2.python=./python", "project/python"),
         ("--kbench-option=tau2.python=/bin/echo", "tau2, run by /bin/echo, stopped"),
     ],
 )
 def test_bad_input(stand_in, arg, message):
+    stand_in.write("python", "#!/no/longer/there")
+    (stand_in.path / "python").chmod(0o755)
     done = stand_in.pytest(*RUN, arg)
     assert (done.code, message in done.err, (stand_in.path / "run").exists()) == (4, True, False), done
 
@@ -154,7 +158,7 @@ def test_doctor_names_an_interpreter_that_lacks_it(project):
     project.write("pytest.ini", "[pytest]\nkbench_option = tau2.python=python")
     checks = json.loads(project.kbench("doctor", "--offline", "--format=json").out)["checks"]
     (found,) = (check for check in checks if check["name"] == "benchmark tau2")
-    assert found["hard"] and "stopped: ModuleNotFoundError: No module named" in found["detail"], found
+    assert found["hard"] and "stopped: ModuleNotFoundError: No module named 'tau2'" in found["detail"], found
 
 
 @pytest.fixture

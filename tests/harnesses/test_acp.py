@@ -74,6 +74,7 @@ def test_each_way_that_a_turn_breaks(project):
     rows = [
         "crash",
         "error",
+        "bare_error",
         "invalid",
         "max_tokens",
         {"id": "slow", "timeout": 10},
@@ -83,6 +84,7 @@ def test_each_way_that_a_turn_breaks(project):
     assert endings(project) == {
         "crash": ("agent_error", "exit_1"),
         "error": ("agent_error", "acp_error"),
+        "bare_error": ("agent_error", "acp_error"),
         "invalid": ("agent_error", "acp_protocol"),
         "max_tokens": ("agent_error", "max_tokens"),
         "slow": ("timeout", "exit_124"),
@@ -204,6 +206,13 @@ def test_a_named_agent_has_a_pinned_version_that_the_user_can_change(name):
     assert from_name(name, Settings(options={f"{name}.version": "9.8.7"})).probe("namespace") == "9.8.7"
     with pytest.raises(UsageError, match="exact version"):
         from_name(name, Settings(options={f"{name}.version": "latest"}))
+
+
+def test_a_setup_file_gets_the_declared_version(project):
+    project.write("mine/agent.toml", "version = '1.2'\nrun = 'cat $SETUP_DIR/src/got'")
+    project.write("mine/setup.sh", "echo $VERSION > got")
+    done = project.pytest(*toy_project(project, ["a"]), "--kbench-harness=./mine", "--kbench-run-dir=run")
+    assert project.results()["a"]["finalText"] == "1.2", done
 
 
 def test_a_projects_folder_keeps_its_name(project):

@@ -37,7 +37,10 @@ def prompt(id, text):
     if text in ("error", "invalid", "max_tokens"):
         ending = {"error": {"code": -32603, "message": "oh no"}} if text == "error" else {}
         return send(id=id, **ending or {"result": {"stopReason": text}})
+    if text == "bare_error":
+        return send(id=id, error="oh no")
     update("a_kind_from_the_future")
+    update("usage_update", used=1, size=9, cost={"amount": 10**400, "currency": "USD"})
     update("tool_call", toolCallId="c1", title="write", status="pending", rawInput={})
     options = [{"optionId": kind, "name": kind, "kind": kind} for kind in ("reject_once", "allow_once")]
     asked = {"sessionId": "s", "toolCall": {"toolCallId": "c1"}, "options": options}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,8 @@ class Sae(Benchmark):
         config = {
             "apiBase": options.api_base,
             "registerIfMissing": options.register_if_missing,
-            "agentIdFile": str(options.agent_id_file.expanduser()),
-            "apiKeyFile": str(options.api_key_file.expanduser()),
+            "agentIdFile": str(Path(os.path.expanduser(options.agent_id_file))),
+            "apiKeyFile": str(Path(os.path.expanduser(options.api_key_file))),
             "timeoutMs": options.timeout_ms,
             "pollIntervalMs": options.poll_interval_ms,
         }

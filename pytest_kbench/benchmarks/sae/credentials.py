@@ -19,7 +19,9 @@ class Credentials:
 
 
 def credential_files(options: SaeOptions) -> tuple[Path, Path]:
-    return options.agent_id_file.expanduser().absolute(), options.api_key_file.expanduser().absolute()
+    return Path(os.path.expanduser(options.agent_id_file)).absolute(), Path(
+        os.path.expanduser(options.api_key_file)
+    ).absolute()
 
 
 def read_credentials(options: SaeOptions) -> Credentials | None:

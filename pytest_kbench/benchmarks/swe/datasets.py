@@ -64,7 +64,7 @@ class Problem:
 
 
 def tree_of(place: RowPlace, row: Row) -> Path:
-    return (place.file.parent / Path(row.repo_path).expanduser()).resolve()
+    return (place.file.parent / Path(os.path.expanduser(row.repo_path))).resolve()
 
 
 def problem_of_row(place: RowPlace, trial: Trial) -> Problem:

@@ -31,7 +31,7 @@ _Messages = Sequence[Mapping[str, Any]]
 def find_package(checkout: Path | None) -> Path:
     """The `tau_bench` folder, without importing it."""
     if checkout:
-        package = checkout.expanduser().absolute() / "tau_bench"
+        package = Path(os.path.expanduser(checkout)).absolute() / "tau_bench"
         if not (package / "envs").is_dir():
             raise UsageError(f"--kbench-option tau.checkout: {checkout} has no tau_bench/envs folder.")
         return package

@@ -99,6 +99,8 @@ class Tau2(Benchmark):
             about = self._child().ask(self._setting(domain) | {"split": split}, timeout_s=_START_TIMEOUT_S)
         except TrialError as error:
             raise UsageError(f"{error}\n{_INSTALL}") from error
+        except OSError as error:
+            raise UsageError(f"{self._python} does not start: {error.strerror}.\n{_INSTALL}") from error
         if "error" in about:
             raise UsageError(
                 f"tau2 cannot load {domain} with {self._python}: {about['error']}\nIt reads its data from its "
@@ -130,8 +132,8 @@ class Tau2(Benchmark):
 def _interpreter(named: Path | None) -> str:
     """Links are not resolved: a virtual environment is known by the link's own place."""
     if named:
-        path = named.expanduser()
-        for each in (path, path / "bin/python", path / ".venv/bin/python"):
+        path = Path(os.path.expanduser(named))
+        for each in (path.absolute(), path, path / "bin/python", path / ".venv/bin/python"):
             if found := shutil.which(each):
                 return os.path.abspath(found)
         raise UsageError(f"--kbench-option tau2.python: {named} is no Python interpreter.\n{_INSTALL}")

@@ -4,6 +4,7 @@ Started as a script by tau2's own interpreter. tau2 calls every model through li
 simulator and the judge. A stand-in hands those calls to the parent, and all the rest is tau2's own.
 """
 
+import importlib.util
 import json
 import os
 import sys
@@ -99,6 +100,8 @@ def _converse(parent: _Parent, task: dict[str, Any], **setting: Any) -> dict[str
 
 def _serve() -> NoReturn:
     parent = _Parent()
+    if not importlib.util.find_spec("tau2"):  # else one of its dependencies would be named
+        raise ModuleNotFoundError("No module named 'tau2'")
     _replace_litellm(parent)
     from loguru import logger
 

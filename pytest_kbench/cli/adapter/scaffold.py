@@ -138,7 +138,7 @@ def _locate(source: str) -> tuple[Repository, str]:
         return Repository(
             warnings=["A URL is not fetched, so it gives only a name. Clone it and name the folder."]
         ), "remote-url"
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if not os.path.exists(path):
         return Repository(warnings=[f"There is no folder {source}, so it gives only a name."]), "identifier"
     if not path.is_dir():

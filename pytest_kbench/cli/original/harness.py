@@ -78,7 +78,7 @@ def chosen_harness(name: str | None, adapter: Path | None) -> str:
         raise UsageError(f"Missing option '--harness'. Choose from: {', '.join(DESCRIPTORS)}, or a folder.")
     if name.lower() in DESCRIPTORS:
         return name.lower()
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     return ADAPTER if path.name == MANIFEST or (path / MANIFEST).is_file() else name
 
 

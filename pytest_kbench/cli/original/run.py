@@ -1,6 +1,7 @@
 """`kbench run`: one harness, once, in the user's folder."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -151,7 +152,7 @@ def _adapter(request: "SingleRun", settings: Settings) -> Harness:
     """A missing or broken adapter is a recorded result here, not a usage error."""
     path = request.adapter
     if path is None and request.harness and request.harness.lower() != ADAPTER:
-        path = Path(request.harness).expanduser().resolve()
+        path = Path(os.path.expanduser(request.harness)).resolve()
     if path is None:
         return _UnusableAdapter(NO_ADAPTER)
     try:

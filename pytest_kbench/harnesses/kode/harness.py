@@ -251,7 +251,7 @@ class Kode:
 
     def _candidates(self) -> Iterator[Path]:
         if self._options.sdk:
-            yield self._options.sdk.expanduser()
+            yield Path(os.path.expanduser(self._options.sdk))
             return
         for folder in (self._root, *self._root.parents):
             yield folder / "node_modules" / PACKAGE
