@@ -1,5 +1,6 @@
 """The `kbench` command. Each subcommand is imported only when it runs."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -170,5 +171,15 @@ def main() -> int:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except click.Abort:
         return 130
+    finally:
+        _drop_unread_output()
     click.echo(printable(message), err=True)
     return 1
+
+
+def _drop_unread_output() -> None:
+    """After `| head`, Python's own last flush would print an error."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

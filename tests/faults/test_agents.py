@@ -71,14 +71,15 @@ def test_a_huge_diff_counts_against_the_agent(project):
         "agent/runner.sh",
         """
         case $INSTANCE_ID in
-          *-1) seq 3000000 > numbers.txt ;;
+          *-1) seq 3000000 >> textkit/slug.py ;;
           *) truncate -s 300M zeros.bin ;;
         esac
         """,
     )
     options = ["--kbench-harness=./agent", "--kbench-sandbox=local", "--kbench-instance=*textkit*"]
     done = project.pytest("--kbench-benchmark=swe", *options, "--kbench-run-dir=run")
-    assert list(outcomes(project).values()) == [("unresolved", "patch_too_large")] * 2, done
+    kinds = [("unresolved", "patch_too_large"), ("unresolved", "empty_patch")]
+    assert list(outcomes(project).values()) == kinds and "as bulk: zeros.bin" in done.out, done
     assert sum(file.stat().st_size for file in (project.path / "run").rglob("*")) < 2**20
 
 

@@ -99,7 +99,7 @@ def test_silence_is_the_providers_fault_and_slowness_the_agents(project, kbench_
 @pytest.mark.slow
 def test_waits_past_their_bound_earn_no_time_and_no_blame(project, kbench_scripted_model):
     model = kbench_scripted_model(["done"], faults=[Fault(503, retry_after_s=1.5)])
-    options = python_tests(project, {"it": "hello 1.5"}, 2)
+    options = python_tests(project, {"it": "hello 60"}, 6)
 
     project.pytest(
         *options, "--kbench-harness=ask:agent", "--kbench-option=gateway.max_wait=0.3", env=model.env()

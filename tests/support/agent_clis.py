@@ -34,7 +34,8 @@ def rows_for_a_bare_image(project, instance):
     samples = REPOSITORY / "benchmarks/swe"
     rows = map(json.loads, (samples / "rows.jsonl").read_text().splitlines())
     row = next(row for row in rows if row["instance_id"] == instance)
-    row["test_command"] = row["test_command"].replace("python3", "/.kbench/runtimes/python3-*/bin/python3")
+    python = "$(ls /.kbench/runtimes/python3-*/bin/python3 | head -n 1)"  # other tests share the cache
+    row["test_command"] = row["test_command"].replace("python3", python)
     project.write("rows.jsonl", json.dumps(row | {"repo_path": str(samples / row["repo_path"])}))
     return "--kbench-dataset=rows.jsonl"
 

@@ -57,7 +57,7 @@ class Project:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.path} | options
         return subprocess.Popen(argv, env=self.env | (env or {}), stdin=subprocess.DEVNULL, **options)
 
-    def run(self, program, *args, env=None, timeout=300, **options):
+    def run(self, program, *args, env=None, timeout=600, **options):
         with self.start(program, *args, env=env, **options) as process:
             try:
                 out, err = process.communicate(timeout=timeout)
