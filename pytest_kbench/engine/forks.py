@@ -45,6 +45,7 @@ _REPORTING_HOOKS = (
 )
 _CLEANUP_S = 8
 _WARM_UP_S = 20
+_START_S = 0.5
 _SPARE_FILES = 64
 _TASKS_FOR_A_TRIAL = 5
 """Its fork, its lifeline, the gateway's threads and one command."""
@@ -99,6 +100,9 @@ class _Fork:
     item: pytest.Item | None = None
     """What it is running."""
     has_verdict: bool = False
+    is_new: bool = True
+    starts_until: float = 0
+    """Its first trial counts as starting until then, or until it first waits."""
 
 
 class Forks:
@@ -177,7 +181,9 @@ class Forks:
             self._listen()
             if not self._forks:
                 self._fork(item.session)
-        fork.item, fork.has_verdict = item, False
+        if fork.is_new:
+            fork.starts_until = time.monotonic() + _START_S
+        fork.item, fork.has_verdict, fork.is_new = item, False, False
         with contextlib.suppress(OSError):  # it has just died, and `_listen` will find that
             fork.connection.send(self._positions[item])
         # The loop looks for a stop once we return, so we return when the next trial can start at once.
@@ -185,7 +191,17 @@ class Forks:
             self._learn_imports(fork)
         while not self._idle() and len(self._forks) >= self._most:
             self._listen()
+        while (fork := self._idle()) and fork.is_new and self._cores_are_taken():
+            self._listen(0.005)
         return True
+
+    def _cores_are_taken(self) -> bool:
+        """A fork's first trial makes its clients. If all did so at once, no call would go out until the last had."""
+        starting = [fork for fork in self._forks if fork.starts_until > time.monotonic()]
+        for fork in starting:
+            if _is_asleep(fork.pid):
+                fork.starts_until = 0
+        return sum(bool(fork.starts_until) for fork in starting) > len(os.sched_getaffinity(0))
 
     def _learn_imports(self, first: _Fork) -> None:
         """Once the first trial only waits, load the libraries that it has loaded, for all later forks to share."""

@@ -78,8 +78,8 @@ def test_a_huge_diff_counts_against_the_agent(project):
     )
     options = ["--kbench-harness=./agent", "--kbench-sandbox=local", "--kbench-instance=*textkit*"]
     done = project.pytest("--kbench-benchmark=swe", *options, "--kbench-run-dir=run")
-    kinds = [("unresolved", "patch_too_large"), ("unresolved", "empty_patch")]
-    assert list(outcomes(project).values()) == kinds and "as bulk: zeros.bin" in done.out, done
+    kinds = [("unresolved", "empty_patch"), ("unresolved", "patch_too_large")]
+    assert sorted(outcomes(project).values()) == kinds and "as bulk: zeros.bin" in done.out, done
     assert sum(file.stat().st_size for file in (project.path / "run").rglob("*")) < 2**20
 
 
