@@ -70,6 +70,9 @@ def test_a_full_run_disk_stops_the_run_and_resume_completes_it(small, workers, f
     run = small.disk / "run"
     assert small.statuses(run) == {"a": "ok"}
     assert not list(run.rglob("*.tmp")) and not list(run.rglob("big.log"))
+    subprocess.run(
+        ["sh", "-c", "cat /dev/zero >> ballast"], cwd=small.disk
+    )  # the run freed a little as it ended
     refused = small.pytest("--kbench-resume=disk/run")
     assert (refused.code, "No space left on device" in refused.err) == (4, True), refused
     small.mend()

@@ -233,7 +233,8 @@ def pytest_kbench_sandboxes():
 
 def test_a_remote_sandbox_takes_compose_and_may_run_out_of_memory(project):
     project.write("conftest.py", STAND_IN)
-    write_task(project.path / "tasks/compose", files={"environment/docker-compose.yaml": ""})
+    compose = "services: {main: {}, cache: {image: redis}}"
+    write_task(project.path / "tasks/compose", files={"environment/docker-compose.yaml": compose})
     write_task(project.path / "tasks/memory", test=reward("0") + "exit 137")
     done = run_tasks(project, "--kbench-sandbox=cloud")
     assert outcomes(project) == {"compose": PASSED, "memory": ("infra_error", "verifier_out_of_memory")}, done
