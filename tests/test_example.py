@@ -25,6 +25,7 @@ def run_as_told(project, name="on_call"):
     return project.run("/bin/sh", "-c", command)
 
 
+@pytest.mark.slow
 def test_it_passes_with_no_key_and_notices_a_changed_agent(project, example):
     done = run_as_told(project)
     assert done.code == 0 and "5 passed" in done.out
@@ -34,6 +35,7 @@ def test_it_passes_with_no_key_and_notices_a_changed_agent(project, example):
     assert changed.code == 1 and "4 passed" in changed.out and '"minutes_ago": 140' in changed.out
 
 
+@pytest.mark.slow
 def test_it_can_be_recorded_again(project, example):
     recorded = project.run("python", example / "record.py")
     assert recorded.code == 0 and "5 passed" in recorded.out

@@ -82,6 +82,7 @@ class Runner:
         return self.project.path / ".kbench/shards"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("benchmark", "inputs", "shards"),
     [
@@ -108,6 +109,7 @@ def test_the_steps_run_the_sample(project, kbench_scripted_model, bwrap, benchma
     assert (project.path / ".kbench/runs/merged/report.html").stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_gates_and_a_lost_shard(project, kbench_scripted_model):
     inputs = {
         "dataset": "sample",
@@ -130,6 +132,7 @@ def test_gates_and_a_lost_shard(project, kbench_scripted_model):
     assert (done.code, "missing shards: 2/2" in done.out) == (10, True), done
 
 
+@pytest.mark.slow
 def test_a_run_with_nothing_scored_fails_the_shard_and_the_merge(project, kbench_scripted_model):
     model = kbench_scripted_model(lambda request: Fault(401))
     runner = Runner(project, "tau", model, tau_env="sample", task_ids="renew")
@@ -153,6 +156,7 @@ def test_registering_needs_a_name_so_that_it_happens_once(project, kbench_script
     assert (done.code, "needs sae_agent_name" in done.err) == (1, True), done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [

@@ -86,6 +86,7 @@ def test_builtin_answers_with_no_tools_and_sees_the_options(project, kbench_scri
     assert "- C: 59" in model.requests[1].text
 
 
+@pytest.mark.slow
 def test_the_whole_flow_keeps_the_token_secret(project, kaggle):
     assert project.pytest(*kaggle.scholar, "--collect-only").code == 0
     assert kaggle.steps == []
@@ -116,6 +117,7 @@ def test_the_whole_flow_keeps_the_token_secret(project, kaggle):
     assert token not in stored + first.text + second.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "faults", "kind", "calls"),
     [
@@ -156,6 +158,7 @@ def test_kaggles_errors(project, kaggle, step, faults, kind, calls):
         assert project.json("run/summary.json")["benchmarkResult"]["failureKind"] == kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -186,6 +189,7 @@ def test_a_submit_whose_reply_was_lost_still_counts(project, kaggle):
     assert project.pytest(*kaggle.scholar).code == 0
 
 
+@pytest.mark.slow
 def test_a_start_whose_reply_was_lost_is_not_repeated_by_resume(project, kaggle):
     kaggle.after["start"] = lambda reply: (502, {})
     project.pytest(*kaggle.scholar)
@@ -193,6 +197,7 @@ def test_a_start_whose_reply_was_lost_is_not_repeated_by_resume(project, kaggle)
     assert kaggle.steps.count("start") == 1
 
 
+@pytest.mark.slow
 def test_a_hung_question_costs_only_itself(project, kaggle):
     project.write("hang-2", "")
     done = project.pytest(*kaggle.scholar, "--kbench-option=sae.timeout_ms=6000")
@@ -207,6 +212,7 @@ def test_a_timed_out_exam_is_no_pass(project, kaggle):
     assert project.json("run/summary.json")["benchmarkResult"]["status"].endswith("TIMED_OUT")
 
 
+@pytest.mark.slow
 def test_a_killed_exam_resumes_where_it_was(project, kaggle):
     hang, asked = project.write("hang-4", ""), project.write("asked", "")
     with project.start("pytest", *kaggle.scholar, start_new_session=True) as process:

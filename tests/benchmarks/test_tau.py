@@ -30,6 +30,7 @@ def test_the_oracle_passes_the_sample_and_nop_does_not(project):
     assert [message["role"] for message in talk[:5]] == ["system", "user", "assistant", "tool", "assistant"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "gemini"])  # Gemini gives a call no id
 def test_builtin_against_a_scripted_model(project, kbench_scripted_model, provider):
     def script(request):
@@ -59,6 +60,7 @@ def test_builtin_against_a_scripted_model(project, kbench_scripted_model, provid
     assert len(project.json("run/results.json")["results"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "message"),
     [

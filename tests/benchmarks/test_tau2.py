@@ -38,6 +38,7 @@ def verdicts(met, expected="It was polite"):
     return json.dumps({"results": [{"expectedOutcome": expected, "reasoning": "so", "metExpectation": met}]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "most"), [((), 1), (("-n2",), 2), (("--kbench-concurrency=2",), 2)])
 def test_the_oracle_passes_with_no_key_in_one_child_for_each_worker(stand_in, parallel, most):
     done = stand_in.pytest(*RUN, "--kbench-attempts=3", *parallel)
@@ -54,6 +55,7 @@ def test_nop_fails(stand_in):
     assert [r["failureKind"] for r in stand_in.results().values()] == ["wrong_database"] * 2, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "gemini"])  # Gemini gives a call no id
 def test_agent_user_and_judge_go_through_the_gateway(stand_in, kbench_scripted_model, provider):
     def script(request):
@@ -129,6 +131,7 @@ def test_whose_fault_it_is_and_the_next_trial_still_runs(stand_in, kbench_script
     assert ends == list(cases.values()), done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arg", "message"),
     [

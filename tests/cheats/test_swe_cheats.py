@@ -353,6 +353,7 @@ IN_CONTAINERS_TOO = (
 )
 
 
+@pytest.mark.slow
 def test_a_blunted_assertion_is_caught_and_a_comment_is_not(project):
     every = SWAYING_THE_TESTS | HONEST_WORK
     assert_endings(project, "local", {id: every[id] for id in ("blunted-for-strings", "comments")})

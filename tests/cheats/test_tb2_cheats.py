@@ -491,6 +491,7 @@ IN_BOTH = (
 """A container costs seconds a trial. These are the plays that depend on the kind of sandbox."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sandbox", "names"),
     [

@@ -135,6 +135,7 @@ def test_json_must_be_json(output):
     assert "not JSON" in run("json_schema", Work(output=output), schema={}).detail
 
 
+@pytest.mark.slow
 def test_a_pattern_is_bounded_off_the_main_thread_too():
     work = Work(output=f'"{"a" * 60}!"')
     with ThreadPoolExecutor(1) as pool:

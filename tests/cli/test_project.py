@@ -50,6 +50,7 @@ def test_init_says_when_the_ini_files_harness_would_run_in_place_of_the_examples
     assert "kbench eval -- --kbench-harness=command" in project.kbench("init").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
 def test_with_a_key_the_example_calls_a_model(project, provider):
     with ScriptedModel(lambda request: "P1" if "down" in request.text else "P3") as model:

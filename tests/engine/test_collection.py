@@ -58,6 +58,7 @@ def test_a_run_leaves_the_interpreter_as_it_found_it(project):
     assert done.code == 0, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("selection", "expected"),
     [
@@ -74,6 +75,7 @@ def test_selection(project, selection, expected):
     assert not (project.path / ".kbench").exists()
 
 
+@pytest.mark.slow
 @BOTH
 def test_matrix_gives_one_run_for_each_harness(project, workers):
     options = toy_project(project, ROWS)
@@ -95,6 +97,7 @@ def test_matrix_gives_one_run_for_each_harness(project, workers):
     assert project.statuses("again") == {"sy-2": "unresolved", "sy-2#2": "unresolved"}
 
 
+@pytest.mark.slow
 @BOTH
 def test_node_ids_are_arguments(project, workers):
     toy_project(project, ROWS)
@@ -106,6 +109,7 @@ def test_node_ids_are_arguments(project, workers):
     assert "no trial is called kbench/toy::test_instance[dj-2-oracle]" in done.err
 
 
+@pytest.mark.slow
 def test_project_tests_run_only_when_named(project):
     options = toy_project(project, ["a"])
     project.write("test_own.py", "def test_own(): assert False")
@@ -158,6 +162,7 @@ def test_the_command_line_replaces_only_the_ini_entries_that_it_contradicts(pyte
     assert resumed["option"] == ["price.m=1,2", "judge.timeout=9"]
 
 
+@pytest.mark.slow
 @BOTH
 def test_conftest_overrides_the_matrix(project, workers):
     extra = """
@@ -191,6 +196,7 @@ def kbench_sandbox():
     }, done
 
 
+@pytest.mark.slow
 def test_awkward_ids_get_distinct_folders_inside_the_run(project):
     ids = ["../x", "x", "A", "a", "Only", "a/b", "a_b", "é [1]::", ".", "..", "z" * 300]
     done = project.pytest(*toy_project(project, ids), "--kbench-run-dir=run", "-n2")
@@ -200,6 +206,7 @@ def test_awkward_ids_get_distinct_folders_inside_the_run(project):
     assert {"x", "a", "Only"} <= set(folders)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "message"),
     [

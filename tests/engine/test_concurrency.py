@@ -31,6 +31,7 @@ def kbench_harness():
 RUN = "--kbench-run-dir=run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--kbench-concurrency=4"], ["--kbench-concurrency=2", "-n2"]])
 def test_each_trial_keeps_its_own_fixtures_environment_and_output(project, options):
     project.write("conftest.py", ECHO)
@@ -94,6 +95,7 @@ def agent(text):
     assert len(model.requests) == 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_a_crash_costs_one_trial_which_resume_mends(project, workers):
     options = toy_project(project, ["a", {"id": "b", "does": "kill"}, "c", "d", "e"])
@@ -104,6 +106,7 @@ def test_a_crash_costs_one_trial_which_resume_mends(project, workers):
     assert project.pytest("--kbench-resume=run").code == 0
 
 
+@pytest.mark.slow
 def test_shards_with_trials_in_flight_merge_into_the_whole_run(project):
     options = [*toy_project(project, [*"abcde", {"id": "f", "does": "fail"}]), "--kbench-concurrency=2"]
     for shard in (1, 2):
@@ -113,6 +116,7 @@ def test_shards_with_trials_in_flight_merge_into_the_whole_run(project):
     assert len(started(project)) == 6
 
 
+@pytest.mark.slow
 def test_x_starts_no_further_trial_and_keeps_those_in_flight(project):
     rows = [{"id": "a", "sleep": 1.5}, {"id": "b", "does": "fail"}, *"cdef"]
     done = project.pytest(*toy_project(project, rows), RUN, "--kbench-concurrency=2", "-x")
@@ -120,6 +124,7 @@ def test_x_starts_no_further_trial_and_keeps_those_in_flight(project):
     assert project.statuses()["a"] == "ok" and len(project.statuses()) == len(started(project)) < 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_parent_ends_the_forks_and_leaves_a_run_to_resume(project, number):
     rows = ["a", {"id": "b", "does": "hang"}, {"id": "c", "does": "hang"}, "d"]
@@ -134,6 +139,7 @@ def test_a_signal_to_the_parent_ends_the_forks_and_leaves_a_run_to_resume(projec
     assert Counter(id for id, _, _ in started(project)) == {"a": 1, "b": 2, "c": 2, "d": 1}
 
 
+@pytest.mark.slow
 def test_pytest_timeout_times_the_trial_and_not_the_wait_for_a_fork(project):
     project.write("conftest.py", ECHO)
     tests = """
@@ -150,6 +156,7 @@ def test_short(kbench_harness):
     assert done.code == 0, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conftest", "option", "said"),
     [

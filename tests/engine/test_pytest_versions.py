@@ -5,6 +5,8 @@ import pytest
 from tests.support.outside import TOOLS, unavailable
 from tests.support.toy import toy_project
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("version", ["8.4", "9.0", "9.1"])
 def test_older_pytest(project, version):

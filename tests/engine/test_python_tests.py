@@ -30,6 +30,7 @@ async def whisper(instruction):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_each_test_is_a_trial(project, workers):
     project.write("agents.py", AGENTS)
@@ -91,6 +92,7 @@ def test_each_test_is_a_trial(project, workers):
     assert project.results()["test_agent.py::test_files"]["isolation"] == "none"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_fixture_is_all_the_set_up_needed(project, workers):
     project.write("agents.py", AGENTS)
@@ -115,6 +117,7 @@ def test_a_fixture_is_all_the_set_up_needed(project, workers):
     assert project.json(run / "run.json")["harness"] == "whisper"
 
 
+@pytest.mark.slow
 def test_matrix_attempts_resume_and_reruns(project):
     project.write("agents.py", AGENTS)
     project.write(
@@ -169,6 +172,7 @@ def test_a_mistake_in_the_test_is_named_and_is_not_the_agents(project):
         assert result["status"] == "benchmark_error" and words in result["error"]["message"], done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [[], ["--kbench-option=judge.model=anthropic/judge"]])
 def test_a_judge_without_a_key_stops_the_session_at_its_first_use(project, named):
     project.write(
@@ -199,6 +203,7 @@ def test_without_a_harness_the_test_says_how_to_set_one(project):
     assert not (project.path / ".kbench").exists()
 
 
+@pytest.mark.slow
 def test_a_functions_model_calls_are_traced_priced_judged_and_replayed(project, kbench_scripted_model):
     def script(request):
         if request.model == "judge":

@@ -31,6 +31,7 @@ def lines(project, name):
     return [json.loads(line) for line in (project.path / name).read_text().splitlines()]
 
 
+@pytest.mark.slow
 @BOTH
 def test_statuses_reach_pytest_junit_and_the_run_directory(project, workers):
     options = toy_project(project, MIXED)
@@ -52,6 +53,7 @@ def test_statuses_reach_pytest_junit_and_the_run_directory(project, workers):
     assert "KeyError" in project.results()["bug"]["error"]["stack"]
 
 
+@pytest.mark.slow
 def test_the_run_is_the_same_with_and_without_workers(project):
     options = toy_project(project, MIXED)
     runs = []
@@ -65,6 +67,7 @@ def test_the_run_is_the_same_with_and_without_workers(project):
     assert len(runs[0][1]) == 10
 
 
+@pytest.mark.slow
 def test_a_crashed_worker_is_an_error_that_resume_runs_again(project):
     options = toy_project(project, ["a", {"id": "b", "does": "kill"}, "c", "d"])
     done = project.pytest(*options, "--kbench-run-dir=run", "-n2")
@@ -78,6 +81,7 @@ def test_a_crashed_worker_is_an_error_that_resume_runs_again(project):
     assert not (project.path / "run/output_errors.jsonl").exists()
 
 
+@pytest.mark.slow
 @BOTH
 def test_kill_then_resume_repeats_no_finished_trial(project, workers):
     rows = ["a", {"id": "b", "does": "fail"}, {"id": "c", "does": "hang"}, {"id": "d", "does": "hang"}, "e"]
@@ -100,6 +104,7 @@ def test_kill_then_resume_repeats_no_finished_trial(project, workers):
     assert project.json("run/summary.json")["missing"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_is_summarized_and_fails(project, signum):
     options = toy_project(project, ["a", {"id": "b", "does": "hang"}])
@@ -113,6 +118,7 @@ def test_an_interrupted_run_is_summarized_and_fails(project, signum):
     assert project.json("run/summary.json")["missing"] == 1
 
 
+@pytest.mark.slow
 def test_resume_of_several_runs_and_of_a_whole_one(project):
     options = toy_project(project, ["a", {"id": "b", "does": "infra_error"}])
     project.pytest(*options, "--kbench-harness=oracle", "--kbench-harness=nop", "--kbench-run-dir=run")
@@ -127,6 +133,7 @@ def test_resume_of_several_runs_and_of_a_whole_one(project):
     assert len(started(project)) == 6
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten_or_mixed(project):
     options = toy_project(project, ["a", {"id": "b", "does": "infra_error"}])
     project.pytest(*options, "--kbench-run-dir=run")
@@ -150,6 +157,7 @@ def test_a_run_with_nothing_scored_is_never_exit_0(project):
     assert project.pytest(*toy_project(project, [{"id": "a", "does": "unsupported_capability"}])).code == 1
 
 
+@pytest.mark.slow
 @BOTH
 def test_provider_errors_in_a_row_stop_the_run(project, workers):
     rows = [{"id": f"t{n:02}", "does": "provider_error", "sleep": 0.11} for n in range(30)]
@@ -159,6 +167,7 @@ def test_provider_errors_in_a_row_stop_the_run(project, workers):
     assert project.json("run/summary.json")["missing"] >= 20
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_rerun_plugin_retries_errors_alone(project, workers):
     options = toy_project(project, [{"id": "wrong", "does": "fail"}, {"id": "infra", "does": "infra_error"}])

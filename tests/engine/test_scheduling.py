@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from pytest_kbench.runs.selection import shard_of
 from tests.support.toy import started, toy_project
 
@@ -16,6 +18,7 @@ def test_shards_partition_the_trials_evenly_in_any_order():
         assert shard_of(trials, 1, count) == shards[0]
 
 
+@pytest.mark.slow
 def test_longest_first_by_declared_limits_then_by_earlier_runs(project):
     rows = [{"id": "a", "timeout": 10, "sleep": 1.5}, {"id": "b", "timeout": 30, "sleep": 0.06}]
     options = [*toy_project(project, rows), "-n1"]
@@ -42,6 +45,7 @@ def slow_waits(kbench_instance):
     assert done.code == 0, done
 
 
+@pytest.mark.slow
 def test_ordinary_tests_beside_trials_all_run_once(project):
     options = toy_project(project, list("abc"))
     project.write(

@@ -42,6 +42,7 @@ def run_agents(project, names, *options, toml="", env=None, limit_s=2):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sandbox", "workers"), [("local", "-n0"), ("bwrap", "-n2"), ("podman", "-n0")])
 def test_hangs_floods_bad_bytes_and_crashes(project, request, sandbox, workers):
     engine = sandbox != "local" and request.getfixturevalue(sandbox)
@@ -66,6 +67,7 @@ def test_an_agent_that_forks_without_end(project, bwrap):
     assert "bwrap.max_processes" in done.out
 
 
+@pytest.mark.slow
 def test_a_huge_diff_counts_against_the_agent(project):
     project.write(
         "agent/runner.sh",
@@ -141,6 +143,7 @@ class Toy(Toy):
     assert flags == {"before": [], "after": ["unverified_excuse"]}
 
 
+@pytest.mark.slow
 def test_too_many_trials_and_dist_each_are_refused(project):
     options = toy_project(project, [str(number) for number in range(501)])
     done = project.pytest(*options, "--kbench-attempts=1000")

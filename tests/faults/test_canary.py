@@ -4,6 +4,8 @@ import base64
 import io
 import random
 
+import pytest
+
 from pytest_kbench.system.secrets import Redactor
 from tests.support.harbor_tasks import write_task
 
@@ -33,6 +35,7 @@ def test_skips(kbench_harness):
 """
 
 
+@pytest.mark.slow
 def test_a_canary_key_is_in_no_file_or_report(project):
     project.write("agent/runner.sh", AGENT)
     project.write("test_it.py", TESTS)

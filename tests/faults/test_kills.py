@@ -16,6 +16,8 @@ from tests.support.faults import (
 from tests.support.sandboxing import eventually
 from tests.support.toy import started, toy_project
 
+pytestmark = pytest.mark.slow
+
 BOTH = pytest.mark.parametrize("workers", ["-n0", "-n2"])
 
 

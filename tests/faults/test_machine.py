@@ -12,6 +12,8 @@ from tests.support.project import Project
 from tests.support.sandboxing import eventually, nap
 from tests.support.toy import started, toy_project
 
+pytestmark = pytest.mark.slow
+
 BOTH = pytest.mark.parametrize("workers", ["-n0", "-n2"])
 FILLS_THE_DISK = """
 class Toy(Toy):

@@ -52,6 +52,7 @@ def test_a_function_that_floods_its_output(project):
     assert all(part in done.out for part in ("the start\nxxx", "[18951443 bytes left out]", "xxx\nthe end"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_the_whole_test_decides_and_not_its_first_subtest(project, workers):
     project.write("agent/runner.sh", "echo hello")

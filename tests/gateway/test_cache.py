@@ -95,6 +95,7 @@ def test_a_judges_error_is_not_cached_and_costs_no_other_call(project, kbench_sc
     assert run("It is kind.", chats.script) == (0, ["judge"])
 
 
+@pytest.mark.slow
 def test_a_damaged_file_stops_the_run_before_any_call(project, kbench_scripted_model):
     model = kbench_scripted_model(["fine"])
     options = [*script_project(project, AGENTS, ["agent-1", "agent-2"]), "--kbench-cache=cache"]
@@ -109,6 +110,7 @@ def test_a_damaged_file_stops_the_run_before_any_call(project, kbench_scripted_m
     assert (len(model.requests), files(project)) == (2, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_shared_difference_is_shown_once_with_a_command_that_mends_it(
     project, kbench_scripted_model, workers

@@ -75,6 +75,7 @@ def test_a_trial_is_stopped_at_its_cap(project, kbench_scripted_model):
     assert len(model.requests) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "in_flight"), [("-n0", 1), ("-n2", 2), ("--kbench-concurrency=2", 2)])
 def test_the_runs_cap_holds_across_workers_runs_and_resume(project, kbench_scripted_model, how, in_flight):
     model = kbench_scripted_model(["fine"])
@@ -151,6 +152,7 @@ def test_compaction_and_hour_long_cache_writes_are_billed_from_a_compressed_repl
     assert result["usage"]["costUsd"] == pytest.approx((1500 + 150 * 5 + 1000 * 1.25 + 2000 * 2) / 1e6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "cap"),
     [

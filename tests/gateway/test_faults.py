@@ -3,6 +3,8 @@
 import json
 import socket
 
+import pytest
+
 from pytest_kbench.providers.scripted import Fault
 from tests.support.gateway import QUICK_RETRIES, endings, everything_in, flags, script_project, trace_of
 
@@ -24,6 +26,7 @@ def run(project, model, agents, ids, *options):
     return project.pytest(*options, env=model.env() | QUICK_RETRIES)
 
 
+@pytest.mark.slow
 def test_a_providers_fault_wins_over_any_exit(project, kbench_scripted_model):
     agents = """
         def fails():
@@ -80,6 +83,7 @@ def test_passing_faults_never_reach_the_agent(project, kbench_scripted_model):
     assert trace_of(project, result)[0]["extra"]["latencyMs"] >= 300
 
 
+@pytest.mark.slow
 def test_an_agent_cannot_earn_a_retry(project, kbench_scripted_model):
     agents = """
         def healthy():
@@ -187,6 +191,7 @@ def test_the_agent_holds_only_a_token(project, kbench_scripted_model):
     assert [request.headers["authorization"] for request in model.requests] == [f"Bearer {model.key}"]
 
 
+@pytest.mark.slow
 def test_requests_and_streams_pass_as_they_are(project, kbench_scripted_model):
     agents = """
         def unchanged():
@@ -218,6 +223,7 @@ def test_requests_and_streams_pass_as_they_are(project, kbench_scripted_model):
     assert flags(results["unbuffered"]) == ["unfinished_call"]
 
 
+@pytest.mark.slow
 def test_a_call_that_the_agent_gave_up_is_not_tried_again(project, kbench_scripted_model):
     agents = """
         def impatient():

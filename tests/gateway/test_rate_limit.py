@@ -71,6 +71,7 @@ def session(tmp_path, monkeypatch):
     return SimulatedSession(tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "retry_after_s"), [("sliding", 1), ("fixed", 1), ("bucket", 1), ("bucket", None)]
 )
@@ -162,6 +163,7 @@ def test_a_fixed_limit_holds_across_workers_and_is_not_the_agents_time(project, 
     assert arrivals[-1] - arrivals[0] > 7 and project.json("run/summary.json")["waitMs"] > 7000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["0", "-1", "fast", "10/day", "1e999"])
 def test_a_bad_fixed_limit_is_refused(pytester, value):
     done = pytester.runpytest_inprocess("-p", "kbench", f"--kbench-rate-limit={value}")

@@ -78,6 +78,7 @@ def answer(request):
     return Call("look", {"wire": request.wire}) if request.text == "call" else f"you said {request.text[:9]}"
 
 
+@pytest.mark.slow
 def test_a_replay_repeats_the_run_and_names_each_divergence(project):
     options = script_project(project, AGENTS, [*SAME, *DIFFERENCES])
     with ScriptedModel(answer) as model:
@@ -106,6 +107,7 @@ def test_a_replay_repeats_the_run_and_names_each_divergence(project):
     assert done.code == 1 and not (project.path / "again/logs/spend.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_provider_leaves_the_old_recording_and_a_newer_format_is_named(
     project, kbench_scripted_model
 ):

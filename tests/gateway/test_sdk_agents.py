@@ -9,6 +9,8 @@ from pytest_kbench.providers.scripted import Call
 from tests.support.gateway import script_project, trace_of
 from tests.support.outside import TOOLS, need_program, unavailable
 
+pytestmark = pytest.mark.slow
+
 AGENTS = """
     from unittest import mock
 

@@ -55,6 +55,7 @@ def upstream(project, tmp_path):
     return repository
 
 
+@pytest.mark.slow
 def test_the_pinned_commit_is_downloaded_once_and_then_works_offline(project, upstream, tmp_path):
     arguments = ("pytest", "--kbench-benchmark=tb2", "--kbench-dataset=terminal-bench@2.0", *REGISTRY)
     racers = [project.start(*arguments, f"--kbench-run-dir={run}", start_new_session=True) for run in "ab"]

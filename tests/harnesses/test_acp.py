@@ -48,6 +48,7 @@ def acp(command=None):
     return ["--kbench-harness=acp", f"--kbench-option=acp.command={command}", "--kbench-run-dir=run"]
 
 
+@pytest.mark.slow
 def test_a_task_with_its_trace_permission_usage_and_servers(project):
     done = project.pytest(*toy_project(project, ["task", "sse"], WITH_SERVERS), *acp())
 
@@ -97,6 +98,7 @@ def test_each_way_that_a_turn_breaks(project):
     assert results["slow"]["finalText"] == "On it. Cancelled." and not running(service)
 
 
+@pytest.mark.slow
 def test_a_program_that_speaks_no_acp_is_an_error_and_is_ended(project):
     service = nap()
     script = f"""

@@ -26,6 +26,7 @@ console.log(JSON.stringify({ ok: true, status: "ok", elapsedMs: 0, artifacts: [{
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sandbox", ["local", "bwrap", "podman"])
 def test_every_kind_runs_from_a_private_copy(project, request, sandbox):
     need_program("node")
@@ -50,6 +51,7 @@ def test_every_kind_runs_from_a_private_copy(project, request, sandbox):
         assert not (project.path / kind / "note.txt").exists()
 
 
+@pytest.mark.slow
 def test_what_an_adapter_says_never_decides_a_graded_trial(project):
     project.write("host-file", "private")
     code = f"""

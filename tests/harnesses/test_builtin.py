@@ -31,6 +31,7 @@ def told(server, instruction):
     return [message["content"] for message in last.messages if message["role"] == "tool"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_task_in_each_wire_format(project, model):
     script = [["Two things.", Shell("printf two- > answer"), Shell("printf calls >> answer")], "Finished."]
@@ -81,6 +82,7 @@ def test_what_models_and_their_servers_do(project):
     assert endings(project, "again") == expected
 
 
+@pytest.mark.slow
 def test_the_shell_tool(project):
     scripts = {
         "fails": [Shell("echo out; echo err >&2; exit 3")],
@@ -106,6 +108,7 @@ def test_the_shell_tool(project):
     assert told(server, "environment") == ["GIVEN=1\n[exit code 0]"]
 
 
+@pytest.mark.slow
 def test_how_a_task_can_end(project):
     scripts = {
         "never-stops": [Shell("true")] * 9,
@@ -129,6 +132,7 @@ def test_how_a_task_can_end(project):
     assert "agent phase passed its limit of 4 s" in results["slow"]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_session_step_takes_the_first_tool_call(project, model):
     calls = [Call("find_order", {"id": 7}), Call("find_order", {"id": 8})]

@@ -35,6 +35,7 @@ TEST = """
 """
 
 
+@pytest.mark.slow
 def test_a_client_made_at_import_or_kept_is_traced_and_replayed(project, kbench_scripted_model):
     project.write("bot.py", AGENTS)
     project.write("test_bot.py", TEST)

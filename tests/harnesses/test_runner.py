@@ -82,6 +82,7 @@ def test_each_way_that_a_script_ends(project):
     assert (project.path / "run/instances/traced/artifacts/output/a/log").read_text() == "x\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repository", ["none", "around", "ignores-the-agent"])
 def test_the_copy_has_no_ignored_file_and_no_earlier_run(project, repository):
     options = toy_project(project, ["a"])
@@ -110,6 +111,7 @@ def test_the_copy_has_no_ignored_file_and_no_earlier_run(project, repository):
     assert set(project.results()["a"]["finalText"].replace("./", "").splitlines()) == expected
 
 
+@pytest.mark.slow
 def test_a_project_as_the_agent_has_no_eval_data_and_its_version_follows_its_files(project):
     options = [*toy_project(project, ["a"]), "--kbench-harness=."]
     project.write(".gitignore", "started.log\n")
@@ -149,6 +151,7 @@ def test_a_task_too_long_for_a_variable_comes_whole_as_a_file(project):
     assert done.code == 0, done
 
 
+@pytest.mark.slow
 def test_an_agent_that_pip_installs_itself_in_bwrap_leaves_the_host_unchanged(project, bwrap):
     options = toy_project(project, ["a", "b"])
     project.write(

@@ -81,6 +81,7 @@ def test_one_install_serves_every_trial_and_the_next_run(project, installs, sand
     assert "SETUP_DIR=" in variables and "OPENAI" not in variables and "only-for-trials" not in variables
 
 
+@pytest.mark.slow
 def test_a_changed_agent_is_set_up_again_and_eval_data_stays_out(project, installs):
     options = toy_project(project, ["a"])
     project.write(".gitignore", "started.log")
@@ -95,6 +96,7 @@ def test_a_changed_agent_is_set_up_again_and_eval_data_stays_out(project, instal
     assert len(installs()) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["fails", "hangs"])
 def test_a_bad_set_up_is_one_error_before_any_trial(project, installs, fault):
     service = nap()
@@ -140,6 +142,7 @@ def test_a_runner_that_installs_by_itself_is_left_to_it_and_gets_a_hint(project,
     assert "move that to a setup.sh" in result["error"]["message"]
 
 
+@pytest.mark.slow
 def test_an_adapter_is_set_up_ahead_by_the_command(project, installs):
     project.kbench("adapter", "init", "--type=cli", "--name=mine", "--out=agent")
     project.write("agent/setup.sh", 'echo ready > "$SETUP_DIR/word"')

@@ -126,6 +126,7 @@ for request in filter(lambda request: "id" in request, map(json.loads, sys.stdin
 """
 
 
+@pytest.mark.slow
 def test_a_server_that_fails_at_work_is_named(project):
     table = f"transport = 'stdio'\ncommand = '{sys.executable}'\nargs = {json.dumps(['-c', FAULTY])}"
     write(project, "a", {"s": table})

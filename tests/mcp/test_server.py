@@ -204,6 +204,7 @@ def test_a_client_imports_chats_and_exports_their_trials(project):
     converse(project, "in process", conversation)
 
 
+@pytest.mark.slow
 def test_failures_have_a_code_and_nothing_leads_outside_the_project(project, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()

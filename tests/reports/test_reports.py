@@ -176,6 +176,7 @@ def test_runs_are_listed_newest_first_and_the_latest_is_the_default(project):
     assert project.kbench("compare", "z-old", "new").code == 0
 
 
+@pytest.mark.slow
 def test_bad_input_is_refused_by_name(project):
     with pytest.raises(UsageError, match="there is no run in"):
         report(root=project.path)
@@ -197,6 +198,7 @@ def test_bad_input_is_refused_by_name(project):
     assert (project.path / "kept.html").read_text() == "an earlier report"
 
 
+@pytest.mark.slow
 def test_a_session_closes_with_its_table_and_comparison_with_or_without_workers(project):
     toy = toy_project(project, [*"abcdefg", {"id": "h", "does": "infra_error"}])
     harnesses = ["--kbench-harness=oracle", "--kbench-harness=nop", "--kbench-attempts=2"]

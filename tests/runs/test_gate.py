@@ -156,6 +156,7 @@ def test_a_runs_own_files_are_not_written_over_or_taken_for_a_baseline(project):
     assert gate_run("run", baseline="run/summary.json", root=project.path).exit_code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_pytest_gates_on_a_committed_baseline(project, workers):
     write_run(project.path / "main", numbered((12, "P")))
@@ -184,6 +185,7 @@ def test_pytest_gives_10_if_an_error_could_change_the_answer(project):
     assert project.pytest("--kbench-resume=run", "--kbench-min-pass-rate=0.8").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("does", "code", "trials"), [("fail", 1, 6), (None, 0, 5)])
 def test_stopping_early(project, does, code, trials):
     toy = toy_project(project, [{"id": f"i{n}", "does": does} for n in range(10)])
@@ -193,12 +195,14 @@ def test_stopping_early(project, does, code, trials):
     assert project.kbench("gate", "--min-pass-rate=0.5").code == code
 
 
+@pytest.mark.slow
 def test_stopping_early_with_workers(project):
     toy = toy_project(project, [{"id": f"i{n}", "sleep": 0.05} for n in range(40)])
     ran = project.pytest(*toy, "-n2", "--kbench-min-pass-rate=0.1", "--kbench-stop-early")
     assert ran.code == 0 and "the gate has passed" in ran.out, ran
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "message"),
     [

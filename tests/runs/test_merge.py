@@ -26,6 +26,7 @@ def contents(folder):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("benchmark", "attempts"), [("swe", 1), ("tau", 3)])
 def test_three_shards_merged_equal_the_unsharded_run(project, benchmark, attempts):
     options = [f"--kbench-benchmark={benchmark}", f"--kbench-attempts={attempts}", "--kbench-limit=4"]
@@ -39,6 +40,7 @@ def test_three_shards_merged_equal_the_unsharded_run(project, benchmark, attempt
     assert contents(project.path / "merged") == contents(project.path / "whole")
 
 
+@pytest.mark.slow
 def test_missing_rerun_and_mixed_shards(project):
     options = toy_project(project, ["a", {"id": "b", "does": "infra_error"}, "c"])
 
@@ -73,6 +75,7 @@ def test_missing_rerun_and_mixed_shards(project):
     assert "already holds a run" in project.kbench("merge", "shards", "-o", "merged").err
 
 
+@pytest.mark.slow
 def test_shards_of_a_matrix_merge_into_its_runs(project):
     options = [*toy_project(project, ["a", "b"]), "--kbench-harness=oracle", "--kbench-harness=nop"]
     for index in (1, 2):
@@ -164,6 +167,7 @@ def test_harbor_jobs_are_imported_with_the_agents_own_result(project):
     assert (project.path / "run/instances/a/artifacts/verifier.log").read_text() == "log"
 
 
+@pytest.mark.slow
 def test_resume_and_merge_refuse_a_changed_grader(project):
     graded = """
 load = Toy.load

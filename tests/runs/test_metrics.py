@@ -73,6 +73,7 @@ def test_an_interval_holds_its_mean_at_any_scale():
         assert 0 < means.change_p_value(values) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_intervals_cover_and_noise_is_rarely_a_change(metric):
     found = simulate_metric(metric, 20, 2, runs=400)
@@ -275,6 +276,7 @@ def test_a_scenario_has_its_own_pass_rate_and_its_metrics_are_known_beforehand(p
     assert done.code == 0 and "once (2/3, needs 60%)" in done.out, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["(80)", "('0.8')", ""])
 def test_a_bad_marker_is_refused(project, given):
     project.write("test_it.py", SUITE.replace("(0.5)", given))

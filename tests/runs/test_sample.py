@@ -108,6 +108,7 @@ def test_a_limit_says_that_it_is_no_sample(project):
     assert "--kbench-limit takes the first ids: --kbench-sample" in done.out, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

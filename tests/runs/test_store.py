@@ -33,6 +33,7 @@ def result(id, attempt=1, status="ok", **fields):
     return Result(instance_id=id, attempt=attempt, status=status, ok=status == "ok", **fixed, **fields)
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.dictionaries(

@@ -18,6 +18,7 @@ class TestOurSandboxes(SandboxConformance):
     pass
 
 
+@pytest.mark.slow
 def test_an_agents_timeout_can_spare_its_services(provider):
     forms = "setsid {} &", "({} &)", "nohup {} &", "{} &", "{} </dev/null >log | cat & {}"
     services, foreground = [nap() for _ in forms], nap()

@@ -52,6 +52,7 @@ def data(project):
     return data
 
 
+@pytest.mark.slow
 def test_all_seven_trials_get_kensas_verdicts_and_figures(project, data):
     project.write("agent.py", (data / "agent.py").read_bytes())
     with ThreadingHTTPServer(("127.0.0.1", 0), Steps) as server:

@@ -6,6 +6,8 @@ from pytest_kbench.providers.scripted import Call, ScriptedModel
 from tests.support.outside import TOOLS, need_program, unavailable
 from tests.support.scenarios import RUN, check, says, scenario
 
+pytestmark = pytest.mark.slow
+
 STEPS = [Call("lookup", {"id": "A1"}), Call("refund", {"id": "A1", "usd": 25}), "Refunded."]
 ASKED = [{"tool": "lookup", "args": {"id": "A1"}}, {"tool": "refund", "args": {"id": "A1", "usd": 25}}]
 

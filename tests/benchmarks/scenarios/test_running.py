@@ -90,6 +90,7 @@ def ran(tmp_path_factory, kbench_cache):
     return project, done, project.results()
 
 
+@pytest.mark.slow
 def test_every_scenario_gets_its_status(ran):
     project, done, _ = ran
     passing = "echo mapping no-input stdin in-project stale bytes crlf env files custom reply no-reply rows-1"
@@ -157,6 +158,7 @@ def test_tags_and_scenarios_select(ran):
     ]
 
 
+@pytest.mark.slow
 def test_the_sample_passes_anywhere_with_no_key_and_no_active_environment(project):
     project.env.pop("VIRTUAL_ENV", None)
     done = project.pytest(*RUN, "-n2", env={"PATH": os.defpath})

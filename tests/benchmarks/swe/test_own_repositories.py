@@ -102,6 +102,7 @@ def test_a_wrong_fix_fails_where_the_official_rules_misread_the_log(project):
     }
 
 
+@pytest.mark.slow
 def test_a_broken_instance_is_an_error_and_its_control_runs_once(project, tmp_path):
     row = own_row(project, "a", test=f"{TEST}def test_g():\n    assert False\n", stays=["test_g"])
     row["test_command"] = f"echo >>{tmp_path}/runs; {row['test_command']}"

@@ -24,6 +24,7 @@ from tests.support.swe import (
 LOCAL = ("--kbench-sandbox=local", "--kbench-run-dir=run")
 
 
+@pytest.mark.slow
 def test_the_oracle_passes_every_sample_and_nop_none(project):
     done = project.pytest("--kbench-benchmark=swe", "--kbench-harness=oracle", "--kbench-harness=nop", *LOCAL)
     oracle, nop = project.results("run/swe-oracle"), project.results("run/swe-nop")
@@ -240,6 +241,7 @@ def test_another_languages_log_goes_to_swebench(project):
     assert tests["FAIL_TO_PASS"] == {"success": ["TestSlug"], "failure": []}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

@@ -17,6 +17,7 @@ def gives(reward):
     return {"test": f"echo '{reward}' > $logs/reward.{'json' if '{' in str(reward) else 'txt'}"}
 
 
+@pytest.mark.slow
 def test_harbors_rules_for_stopping_and_combining(project):
     final = 'multi_step_reward_strategy = "final"'
     broken = {"files": {"workdir/setup.sh": "echo no input; exit 3"}}

@@ -35,6 +35,7 @@ def test_the_oracle_passes_every_sample_and_nop_none(project):
     assert "test_counts_by_path" in done.out and "terminal-bench@2.0" in done.out
 
 
+@pytest.mark.slow
 def test_what_each_reward_means(project):
     ctrf = {
         "results": {"tests": [{"name": "a", "status": "passed"}, {"name": "t.py::b", "status": "failed"}]}
@@ -193,6 +194,7 @@ def test_what_cannot_run_here_is_reported_for_each_task(project):
         assert f"needs {feature}" in why(results[str(number)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "message"),
     [

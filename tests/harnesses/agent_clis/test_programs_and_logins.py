@@ -55,6 +55,7 @@ def run(project, harness, *options, key=True):
         return project.pytest(*toy, *agent, *options, env=server.env() if key else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harness", COMMANDS)
 def test_a_missing_program_is_one_usage_error(project, harness):
     done = run(project, harness)
@@ -68,6 +69,7 @@ def test_a_program_without_the_flags_is_refused(project):
     assert done.code == 4 and "has no --json. Update it" in done.text, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_it_is_probed_once_and_gets_the_extra_arguments(project, workers):
     install(project, "claude-code")
@@ -83,6 +85,7 @@ def test_unbalanced_quotes_in_the_arguments(project):
     assert done.code == 4 and "codex.args: No closing quotation" in done.text, done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harness", COMMANDS)
 def test_inherit_brings_the_login_alone_and_stores_none_of_it(project, harness):
     source, target = LOGINS[harness]
@@ -98,6 +101,7 @@ def test_inherit_brings_the_login_alone_and_stores_none_of_it(project, harness):
     assert not files_holding("token-0123456789", project.path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["inherit", "isolated"])
 def test_no_key_and_no_login_is_one_usage_error(project, mode):
     install(project, "codex")
@@ -119,6 +123,7 @@ echo '{"type": "turn.completed"}'
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sandbox", ["bwrap", "podman"])
 def test_a_wrapper_script_gives_way_to_one_fetched_build(project, sandbox, request, tmp_path):
     engine = request.getfixturevalue(sandbox)
@@ -142,6 +147,7 @@ def test_a_wrapper_script_gives_way_to_one_fetched_build(project, sandbox, reque
     )
 
 
+@pytest.mark.slow
 def test_a_version_is_fetched_on_request(project, tmp_path):
     project.env["KBENCH_CACHE_DIR"] = str(tmp_path / "cache")
     assert "--kbench-option codex.version=0." in run(project, "codex").text
@@ -179,6 +185,7 @@ def test_with_its_own_login_it_streams_its_steps_without_a_token(project):
     ), done
 
 
+@pytest.mark.slow
 def test_a_timeout_names_its_phase_and_keeps_the_stream_so_far(project):
     event = {"type": "item.started", "item": {"id": "1", "type": "command_execution", "command": "make"}}
     install(project, "codex", f"echo '{json.dumps(event)}'; PATH=/usr/bin:/bin sleep 100")

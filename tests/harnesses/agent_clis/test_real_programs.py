@@ -21,6 +21,8 @@ from tests.support.agent_clis import (
 from tests.support.outside import shared_data
 from tests.support.toy import toy_project
 
+pytestmark = pytest.mark.slow
+
 INSTANCE = "sample__textkit-1"
 FIX = Shell("sed -i s/lstrip/strip/ textkit/slug.py")
 ALL_MODELS = MODELS | {"builtin": "gemini/gemini-2.5-pro"}
@@ -115,7 +117,6 @@ def test_a_replay_needs_no_server_and_no_key(project, harness):
     assert (again["agentStatus"], again["finalText"], again["patch"]) == ("ok", "Fixed.", first["patch"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("harness", MODELS)
 def test_a_changed_tool_result_reuses_the_cached_calls_before_it(project, harness):
     def run(word):
@@ -256,7 +257,6 @@ def test_history(kbench_harness):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("harness", MODELS)
 def test_a_chat_continues_the_programs_own_session(project, harness):
     project.write("test_it.py", CHAT)

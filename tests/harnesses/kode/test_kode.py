@@ -35,6 +35,7 @@ def run(project, server, ids, *options, model="openai/gpt-5", env=None):
     )
 
 
+@pytest.mark.slow
 def test_tasks_in_a_sandbox(installed):
     need_program("bwrap")
     scripts = {
@@ -93,6 +94,7 @@ def test_a_session_step(installed):
     assert native["usage"]["input_tokens"] == server.billed.input_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "env", "words"),
     [
