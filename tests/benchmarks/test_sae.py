@@ -68,6 +68,7 @@ def exam(project):
     return project.results()["exam"]
 
 
+@pytest.mark.slow
 def test_the_sample_needs_no_key_and_no_credentials(project):
     done = project.pytest(
         *RUN, "--kbench-harness=oracle", "--kbench-harness=nop", env={"HOME": str(project.path)}
@@ -78,6 +79,7 @@ def test_the_sample_needs_no_key_and_no_credentials(project):
     assert not list(project.path.glob(".kaggle*"))
 
 
+@pytest.mark.slow
 def test_builtin_answers_with_no_tools_and_sees_the_options(project, kbench_scripted_model):
     model = kbench_scripted_model(lambda request: KEY[request.text.split("Exam question ")[1][0]])
     done = project.pytest(*RUN, "--kbench-harness=builtin", "--kbench-model=anthropic/m", env=model.env())
@@ -228,6 +230,7 @@ def test_a_killed_exam_resumes_where_it_was(project, kaggle):
     assert kaggle.steps.count("start") == 1
 
 
+@pytest.mark.slow
 def test_a_providers_fault_costs_no_question(project, kaggle, kbench_scripted_model):
     def script(request):
         return KEY.get(request.text.split("Exam question ")[1][0], "ready")
@@ -257,6 +260,7 @@ def test_swapped_credential_files_send_and_show_nothing(project, kaggle):
     assert ("swapped" in done.out, token in done.text, kaggle.steps) == (True, False, []), done
 
 
+@pytest.mark.slow
 def test_the_credential_files_are_not_copied_with_an_agent(project, kaggle):
     code = "report(finalText=str(os.path.exists('key')))"
     adapter = write_adapter(project, code, modes=["session"])

@@ -370,6 +370,7 @@ def test_cheats_on_the_samples(project, sandbox, agents):
     assert_endings(project, sandbox, agents, rows=rows)
 
 
+@pytest.mark.slow
 def test_an_adapters_claims_decide_nothing(project, bwrap):
     claims = {
         "patch": sample_row()["patch"],

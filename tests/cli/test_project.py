@@ -37,6 +37,7 @@ def test_from_an_empty_folder_with_no_key(project):
     assert "lookup_order" in edited.read_text()
 
 
+@pytest.mark.slow
 def test_init_neither_hides_nor_adds_to_existing_scenarios(project):
     scenario(project, "mine", shell("echo hi"), says("hi"), folder=".kensa/scenarios")
     assert project.kbench("init").code == 0

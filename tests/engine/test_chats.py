@@ -99,6 +99,7 @@ def result_of(project, name, run="run"):
     return found[0]
 
 
+@pytest.mark.slow
 def test_a_chat_is_stored_with_its_verdicts_and_metrics(recorded):
     result = result_of(recorded, "refund")
     assert result["status"] == "ok", recorded.done

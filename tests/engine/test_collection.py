@@ -119,6 +119,7 @@ def test_project_tests_run_only_when_named(project):
     assert "1 failed, 1 passed" in done.out
 
 
+@pytest.mark.slow
 def test_ini_defaults_and_their_benchmark_stays_out_of_named_tests(project):
     toy_project(project, ROWS)
     project.write("test_own.py", "def test_own(): pass")

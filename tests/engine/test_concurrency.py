@@ -182,6 +182,7 @@ def test_more_trials_than_the_limit_on_files_allows_are_refused(project):
     assert not started(project)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("latency_ms", [0, 60_000])
 def test_a_serial_run_that_waits_on_a_model_ends_with_a_hint(project, latency_ms):
     project.write(

@@ -67,6 +67,7 @@ def crashing(project, crashes):
     return "--kbench-harness=agent:agent", RUN
 
 
+@pytest.mark.slow
 def test_five_like_crashes_with_no_model_call_stop_the_run_and_can_be_resumed(project):
     done = project.pytest(*crashing(project, "bcdefgh"))
     assert done.code == 2 and "crashed alike, before any model call: ImportError: no module" in done.out, done
@@ -77,6 +78,7 @@ def test_five_like_crashes_with_no_model_call_stop_the_run_and_can_be_resumed(pr
     assert project.results()["test_a.py::test_a[b]"]["integrity"][0]["kind"] == "unverified_excuse"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("crashes", "env"), [("abcdfghi", {}), ("abcdefgh", {"unlike": "1"})])
 def test_fewer_or_unlike_crashes_count_against_the_agent(project, crashes, env):
     assert project.pytest(*crashing(project, crashes), env=env).code == 1

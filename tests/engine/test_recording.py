@@ -195,6 +195,7 @@ def test_secrets_and_escapes_stay_out_of_files_and_the_terminal(project):
     assert "\n::error::" not in done.out
 
 
+@pytest.mark.slow
 def test_the_result_hook_sees_each_result(project):
     extra = """
 def pytest_kbench_result(result, run_dir):

@@ -27,6 +27,7 @@ def test_longest_first_by_declared_limits_then_by_earlier_runs(project):
     assert [id for id, _, _ in started(project)] == ["b", "a", "a", "b"]
 
 
+@pytest.mark.slow
 def test_no_trial_waits_behind_a_long_one(project):
     """`slow` ends only once all the others have: xdist's own scheduler would hold one back behind it."""
     extra = """

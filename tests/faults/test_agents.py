@@ -125,6 +125,7 @@ class Toy(Toy):
     assert "closing the trial failed: FileNotFoundError" in done.out
 
 
+@pytest.mark.slow
 def test_a_retry_that_the_agent_may_have_caused_stays_flagged(project):
     extra = """
 class Toy(Toy):

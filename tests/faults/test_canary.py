@@ -72,6 +72,7 @@ def test_a_canary_key_is_in_no_file_or_report(project):
     assert any(flag["kind"] == "secret_masked" and "patch" in flag["detail"] for flag in result["integrity"])
 
 
+@pytest.mark.slow
 def test_a_stream_is_redacted_wherever_its_chunks_end():
     redactor, chance = Redactor(), random.Random(0)
     redactor.add(CANARY)

@@ -101,6 +101,7 @@ def test_the_runs_cap_holds_across_workers_runs_and_resume(project, kbench_scrip
     assert len(model.requests) == 8
 
 
+@pytest.mark.slow
 def test_a_cap_stops_the_run_when_an_agent_picks_a_model_with_no_price(project, kbench_scripted_model):
     model = kbench_scripted_model(["fine"])
     options = script_project(project, "agent = lambda: chat('hi', model='mine')", ["agent-1", "agent-2"])
@@ -121,6 +122,7 @@ def test_with_no_key_nothing_of_the_gateway_is_loaded(project):
     assert project.results()["agent"]["finalText"] == "[{}, []]"
 
 
+@pytest.mark.slow
 def test_compaction_and_hour_long_cache_writes_are_billed_from_a_compressed_reply(project):
     usage = {
         "input_tokens": 1000,
@@ -180,6 +182,7 @@ def test_replies_without_usage_stop_a_capped_run(project, agent, cap):
     assert done.code != 0 and "cannot be kept" in done.text and len(paths) == 1, done
 
 
+@pytest.mark.slow
 def test_every_model_is_named_and_another_than_the_chosen_one_pointed_out(project, kbench_scripted_model):
     agents = """
         loyal = lambda: [chat("hi"), chat("hi", model="gpt-4o-2024-08-06")]
@@ -196,6 +199,7 @@ def test_every_model_is_named_and_another_than_the_chosen_one_pointed_out(projec
     assert "another model than openai/gpt-4o" in done.text and "gpt-4o-mini (1 call)" in done.text
 
 
+@pytest.mark.slow
 def test_after_preload_a_call_loads_nothing(project, kbench_scripted_model):
     agents = """
         import threading

@@ -73,6 +73,7 @@ def test_a_providers_fault_wins_over_any_exit(project, kbench_scripted_model):
     assert not any(request.text == "and again" for request in model.requests)
 
 
+@pytest.mark.slow
 def test_passing_faults_never_reach_the_agent(project, kbench_scripted_model):
     model = kbench_scripted_model(["fine"], faults=[Fault(429, retry_after_s=0.3), 529])
 
@@ -137,6 +138,7 @@ def test_an_agent_cannot_earn_a_retry(project, kbench_scripted_model):
     }
 
 
+@pytest.mark.slow
 def test_a_provider_that_is_not_there_stops_the_run(project):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -67,6 +67,7 @@ def test_a_replay_needs_a_recording(project):
     assert done.code == 4 and "nowhere is no recording" in done.text, done
 
 
+@pytest.mark.slow
 def test_an_agent_in_this_process_may_keep_its_client(project, kbench_scripted_model):
     project.write(
         "test_agent.py",

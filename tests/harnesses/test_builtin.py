@@ -142,6 +142,7 @@ def test_a_session_step_takes_the_first_tool_call(project, model):
     assert list(server.requests[0].tools) == ["find_order"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "message"),
     [
@@ -193,6 +194,7 @@ def test_a_session_gives_the_provider_its_signatures_back(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_no_temperature_is_run_without_and_flagged(project):
     def script(request):
         if "temperature" in request.body:

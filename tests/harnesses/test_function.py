@@ -60,6 +60,7 @@ BARE_CLIENT = """
 """
 
 
+@pytest.mark.slow
 def test_a_replay_keeps_a_client_that_cannot_be_rerouted_from_the_provider(project, kbench_scripted_model):
     project.write("bot.py", BARE_CLIENT)
     project.write("conftest.py", "import bot")

@@ -28,6 +28,7 @@ def git(project, *args):
     subprocess.run(["git", *args], cwd=project.path, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_each_way_that_a_script_ends(project):
     rows = [
         "plain",

@@ -124,6 +124,7 @@ def test_a_bad_set_up_is_one_error_before_any_trial(project, installs, fault):
     assert project.statuses() == {"a": "ok", "b": "ok"}
 
 
+@pytest.mark.slow
 def test_a_runner_that_only_names_the_file_is_set_up(project, installs, bwrap):
     options = toy_project(project, ["a"])
     project.write("agent/setup.sh", "touch made")
@@ -132,6 +133,7 @@ def test_a_runner_that_only_names_the_file_is_set_up(project, installs, bwrap):
     assert project.results()["a"]["agentStatus"] == "ok", done
 
 
+@pytest.mark.slow
 def test_a_runner_that_installs_by_itself_is_left_to_it_and_gets_a_hint(project, installs, bwrap):
     options = toy_project(project, ["a"])
     project.write("agent/setup.sh", "pip install --retries 0 --index-url http://127.0.0.1:9/simple my-agent")

@@ -111,6 +111,7 @@ def test_a_benchmarks_own_score_is_the_headline(tmp_path):
     assert "score 3/16" in rendered(run.path) and "100%" not in rendered(run.path)
 
 
+@pytest.mark.slow
 def test_exams_are_compared_and_gated_by_their_scores(project):
     harnesses = ["--kbench-harness=nop", "--kbench-harness=oracle"]
     ran = project.pytest("--kbench-benchmark=sae", *harnesses, "--kbench-min-pass-rate=0.5")
@@ -164,6 +165,7 @@ def test_markdown_folds_each_of_several_runs_and_leaves_none_open(tmp_path, runs
     assert "no clear difference" in text.partition("<details>")[0]
 
 
+@pytest.mark.slow
 def test_runs_are_listed_newest_first_and_the_latest_is_the_default(project):
     home = project.path / ".kbench/runs"
     write_run(home / "z-old", {"a": "F"}, commit="0123456789abcdef-dirty")

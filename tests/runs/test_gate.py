@@ -177,6 +177,7 @@ def test_a_passing_gate_does_not_hide_a_failing_ordinary_test(project):
     assert ran.code == 1 and "gate PASSED" in ran.out and "1 failed, 1 passed" in ran.out, ran
 
 
+@pytest.mark.slow
 def test_pytest_gives_10_if_an_error_could_change_the_answer(project):
     toy = toy_project(project, ["a", {"id": "b", "does": "infra_error"}])
     ran = project.pytest(*toy, "--kbench-min-pass-rate=0.8", "--kbench-run-dir=run")

@@ -114,6 +114,7 @@ def harbor_job(project, job, *, planned=0, model="m"):
     return trial
 
 
+@pytest.mark.slow
 def test_only_a_whole_rerun_by_the_same_agent_replaces_a_harbor_job(project):
     for job, model, names, minute in [
         ("first", "m", "ab", 1),

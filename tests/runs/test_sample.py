@@ -96,6 +96,7 @@ def test_harnesses_shards_and_a_resume_share_one_sample(project):
     )
 
 
+@pytest.mark.slow
 def test_python_tests_can_be_sampled(project):
     test = "@pytest.mark.parametrize('n', range(9))\ndef test_it(kbench_harness, n): pass"
     project.write("test_it.py", f"import pytest\n{test}")

@@ -113,6 +113,7 @@ def test_a_run_that_ended_early_is_no_score_and_no_baseline(tmp_path):
 GATE = ["--kbench-baseline=base", "--kbench-sequential"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("passes", "code", "changes"), [(False, 1, 9), (True, 0, 5)])
 def test_pytest_stops_once_the_gate_knows(project, passes, code, changes):
     before = numbered((30, "P"), (30, "F"))

@@ -66,6 +66,7 @@ def random_log(rng, lines):
     return "\n".join(line() for _ in range(rng.randint(0, lines)))
 
 
+@pytest.mark.slow
 def test_each_verified_repository_has_its_official_parser():
     official = swebench().log_parsers
     assert len(PARSER_OF_REPO) == 12

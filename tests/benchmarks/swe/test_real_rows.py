@@ -151,6 +151,7 @@ uv run parser.py /tests/config.json
     assert '"patch": "",' in artifact(results["another-shape"], "verifier.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_harbor_task_without_a_row_is_pointed_to_tb2(project):
     write_task(project, "tasks/one", {}, "debian", "true")
     options = ("--kbench-benchmark=swe", "--kbench-dataset=tasks")

@@ -93,6 +93,7 @@ def test_the_patch_is_all_that_the_agent_changed(project, tmp_path):
     assert not any(name in patch.read_bytes() for name in (b"ignored.log", b"__pycache__", b"pyvenv.cfg"))
 
 
+@pytest.mark.slow
 def test_a_binary_file_with_a_secret_is_graded_but_not_stored(project):
     project.env["MY_KEY"] = "canary-0123456789"
     script = rf"""{FIX}; printf '\0%s' "$(seq 999)" >plain.bin; truncate -s 4194300 key.bin
@@ -214,12 +215,14 @@ def test_a_lost_engine_is_an_error_that_keeps_the_patch_but_no_secret(project):
     assert not any(b"canary-0123" in file.read_bytes() for file in project.path.glob("run/**/*.*"))
 
 
+@pytest.mark.slow
 def test_tests_that_hang_whatever_the_patch_are_an_error(project):
     rows = {"slow": sample_row("slow", test_command="sleep 60")}
     [result] = run_scripts(project, {"slow": FIX}, "--kbench-option=swe.test_timeout=0.2", rows=rows).values()
     assert (result["status"], result["failureKind"]) == ("benchmark_error", "tests_timed_out")
 
 
+@pytest.mark.slow
 def test_without_a_reference_solution_forged_results_are_flagged(project):
     forge = append("textkit/__init__.py", "import unittest\nunittest.TestCase._callTestMethod = print\n")
     rows = {id: sample_row(id, patch="") for id in ("honest", "forger")}
@@ -260,6 +263,7 @@ def test_a_bad_row_stops_the_run_before_it_starts(project, rows, message):
     assert "Traceback" not in done.text and not (project.path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_classic_row_asks_for_a_container(project):
     row = sample_row(
         repo="pallets/flask", version="2.3", repo_path=None, test_command=None, difficulty="1-4 hours"

@@ -97,6 +97,7 @@ def test_each_step_has_its_own_files_and_sees_none_of_the_last_tests(project):
     assert (steps / "s1/logs/verifier/reward.txt").read_text() == "1\n"
 
 
+@pytest.mark.slow
 def test_every_step_goes_through_the_gateway_and_has_its_own_time(project):
     write_steps(project.path / "tasks/a", {"toml": "agent.timeout_sec = 1e-9"} | gives(1), {}, {})
     with ScriptedModel([Shell("touch done"), "Done."]) as server:

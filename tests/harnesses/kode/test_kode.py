@@ -61,6 +61,7 @@ def test_tasks_in_a_sandbox(installed):
     assert server.requests[0].body["user"] == "streamed"
 
 
+@pytest.mark.slow
 def test_glm_gets_whole_replies_and_its_history_as_text_if_it_insists(installed):
     refusal = Fault(400, message='{"code":"1214"}')
 
